@@ -1,0 +1,1 @@
+"""Packed batches, attention, losses and the training loop."""

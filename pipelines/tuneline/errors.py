@@ -1,0 +1,26 @@
+"""The one error that users are meant to see."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class UserError(Exception):
+    """Something that the user can put right. The command line prints it without a traceback and exits with 2."""
+
+
+def unknown(what: str, name: object, valid: Iterable[str]) -> str:
+    """Words for a name that does not exist: the nearest valid one, or else all of them."""
+    names = list(valid)
+    if nearest := difflib.get_close_matches(str(name), names, n=1):
+        return f"unknown {what} '{name}'; did you mean '{nearest[0]}'?"
+    return f"unknown {what} '{name}'; choose from: {', '.join(names) or '(none)'}"
+
+
+@contextmanager
+def blame(subject: str, *causes: type[Exception]) -> Iterator[None]:
+    """Put `subject` in front of any UserError raised inside, and turn a library's `causes` into one."""
+    try:
+        yield
+    except (UserError, *causes) as error:
+        raise UserError(f"{subject}: {error}") from error

@@ -1,0 +1,1 @@
+"""Using a model: predictions, vectors, text and a look inside."""

@@ -1,0 +1,1 @@
+"""Loading, quantizing, adapting, merging and saving models."""

@@ -1,0 +1,1 @@
+"""The order of stages, their fingerprints and the run folder."""

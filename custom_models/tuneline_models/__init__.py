@@ -16,6 +16,7 @@ Tensor shapes are written in brackets, as in [batch, length, width]:
 """
 
 import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from .configuration_tuneline import TunelineConfig
 from .modeling_tuneline import (
@@ -44,3 +45,6 @@ transformers.AutoModelForSequenceClassification.register(TunelineConfig, Tunelin
 transformers.AutoModelForTokenClassification.register(TunelineConfig, TunelineForTokenClassification)
 transformers.AutoModelForCausalLM.register(TunelineConfig, TunelineForCausalLM)
 transformers.AutoModelForSeq2SeqLM.register(TunelineConfig, TunelineForSeq2SeqLM)
+
+# With label smoothing, the Trainer shifts labels only for the classes named here; others learn to copy their input.
+MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[TunelineConfig.model_type] = TunelineForCausalLM.__name__

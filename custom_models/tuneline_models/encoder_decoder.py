@@ -17,6 +17,8 @@ TARGET_TABLE = "decoder.embeddings.embed_tokens.weight"
 
 
 class TunelineEncoderDecoder(TunelinePreTrainedModel):
+    """The body of `TunelineForSeq2SeqLM`: `model` reads the source, `decoder` and `lm_head` write the target."""
+
     def __init__(self, config: TunelineConfig) -> None:
         super().__init__(config)
         # The encoder has the name that the stack has under every other head, so their checkpoints fit each other.

@@ -35,7 +35,7 @@ def read_table(lines: Lines, usual: str, known: Known) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW + 1))
     if (layout := _find_layout(_head(lines()), usual, known)) is None:
         return
-    if "\t" in (layout.delimiter, usual) and layout.delimiter in ("\t", _NO_DELIMITER):
+    if layout.delimiter == "\t":
         layout = replace(layout, quoted=_is_quoted(lines, layout))
     # A column without a name is a margin, or the index that pandas writes.
     named = [index for index, name in enumerate(layout.header) if name.strip()]
@@ -79,13 +79,12 @@ def _find_layout(head: list[str], usual: str, known: Known) -> Layout | None:
         if len(head) == HEAD_LINES:
             raise UserError(f"no header in the first {HEAD_LINES} lines")
         return None
-    choices = {delimiter: _find_header(records, known) for delimiter, records in samples.items()}
-    delimiter = max(choices, key=lambda delimiter: choices[delimiter][0])
-    records = samples[delimiter][choices[delimiter][1] :]
+    delimiter, index = _find_header(samples, known) or _guess_header(samples)
+    records = samples[delimiter][index:]
     line, header = records[0]
     body = [cells for _, cells in records[1:]]
     spaced = len(header) > 1 and all(cell[:1] == " " for _, cells in records for cell in cells[1:2])
-    if len(header) == 1 and not _is_table(body):
+    if len(header) == 1 and delimiter != "\t" and not _is_table(body):
         delimiter = _NO_DELIMITER  # so commas in a lone column need no quotes, as in a sheet saved with semicolons
     if spaced:
         header = next(csv.reader(head[line - 1 :], delimiter=delimiter, skipinitialspace=True))
@@ -94,22 +93,37 @@ def _find_layout(head: list[str], usual: str, known: Known) -> Layout | None:
     return Layout(delimiter, line, header[:width], needed, spaced=spaced)
 
 
-def _find_header(records: list[Record], known: Known) -> tuple[tuple[int, float], int]:
-    """How good the best header among `records` is, and its index."""
-    filled = [_filled(cells) for _, cells in records]
-    best, most = 0, 0
-    for index, (line, cells) in enumerate(records):
-        names = len({cell for cell in cells if len(cell) < 200 and known(cell.strip(' "'))})
-        # One known word may be a mere value. It makes a header only if what stands above it is plainly a title.
-        narrower = max(filled[:index], default=0) < filled[index]
-        short = index <= _SHORT_TITLE and (max(filled[: index + 1]) == 1 or line > records[index - 1][0] + 1)
-        if names > most and (names > 1 or narrower or short):
-            best, most = index, names
-    width, count = Counter(len(cells) for _, cells in records).most_common(1)[0]
-    if not most:
-        fits = (index for index, (_, cells) in enumerate(records) if len(cells) == width and filled[index] > 1)
-        best = next(fits, 0)
-    return (most, count / len(records) if width > 1 else 0), best
+def _find_header(samples: dict[str, list[Record]], known: Known) -> tuple[str, int] | None:
+    """The delimiter and index of the record that best names expected columns; the earliest of equals."""
+    ranks = {}
+    for delimiter, records in samples.items():
+        filled = [_filled(cells) for _, cells in records]
+        for index, (line, cells) in enumerate(records):
+            if not (names := len({cell for cell in cells if known(cell.strip(' "'))})):
+                continue
+            below = [row for _, row in records[index + 1 :]]
+            fits = 2 * sum(len(row) > 1 and not _filled(row[len(cells) :]) for row in below) > len(below)
+            # Texts hold words such as "input" too, so a header further down needs a title above and rows below.
+            above = max(filled[:index], default=0)
+            short = index <= _SHORT_TITLE
+            if filled[index] == 1:
+                likely = short and above <= 1
+            else:
+                apart = short and line > records[index - 1][0] + 1
+                likely = index == 0 or (fits and (names > 1 or above < filled[index] or apart))
+            if likely or names > 1:
+                ranks[delimiter, index] = (likely, names, fits and filled[index] > 1, -line)
+    return max(ranks, key=ranks.__getitem__, default=None)
+
+
+def _guess_header(samples: dict[str, list[Record]]) -> tuple[str, int]:
+    """With no name to go by: the delimiter that splits most records alike, and the first such record."""
+    ranks = {}
+    for delimiter, records in samples.items():
+        [(width, count)] = Counter(len(cells) for _, cells in records).most_common(1)
+        full = (index for index, (_, cells) in enumerate(records) if len(cells) == width and _filled(cells) > 1)
+        ranks[delimiter, next(full, 0)] = count / len(records) if width > 1 else 0
+    return max(ranks, key=ranks.__getitem__)
 
 
 def _is_table(rows: list[list[str]]) -> bool:

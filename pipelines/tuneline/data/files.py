@@ -92,7 +92,10 @@ def _lines(path: Path, limit: int) -> Iterator[str]:
         with opener(path, "rt", encoding="utf-8-sig") as file:
             while line := file.readline(limit + 1):
                 if len(line) > limit:
-                    raise UserError(f"line {number}: longer than the limit of {limit:,} characters")
+                    advice = "save larger data as JSON Lines" if limit == MAX_ARRAY else "put each row on its own line"
+                    raise UserError(f"line {number}: longer than the limit of {limit:,} characters; {advice}")
+                if number == 1 and "\0" in line[:4]:
+                    raise UserError("line 1: not UTF-8 text (byte 0x00); save the file as UTF-8")
                 yield line
                 number += 1
     except UnicodeDecodeError as error:
@@ -113,7 +116,7 @@ def _keys(names: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _delimited(path: Path, usual: str, expected: Collection[str]) -> Rows:
-    table = read_table(lambda: _lines(path, MAX_ROW), usual, lambda name: column_key(name) in expected)
+    table = read_table(lambda: _lines(path, MAX_ROW), usual, lambda name: column_key(name[:1000]) in expected)
     number, header = next(table, (1, []))
     with blame(f"line {number}"):
         keys = _keys(tuple(header))
@@ -130,7 +133,7 @@ def _json(path: Path) -> Rows:
         if line.isspace():
             continue
         try:
-            value = _parse(line)
+            value = _parse(line, _DECODER)
             # Walking every row would double the time, and few rows can fail the walk.
             if _SURROGATE_ESCAPE.search(line) or line.count("[") + line.count("{") > MAX_DEPTH:
                 _measure(value)
@@ -150,7 +153,7 @@ def _json_array(path: Path) -> Rows:
         if text.tell() > MAX_ARRAY:
             raise UserError(f"a JSON array may hold {MAX_ARRAY:,} characters; save larger data as JSON Lines")
     try:
-        values = _parse(text.getvalue())
+        values = _parse(text.getvalue(), _ARRAY_DECODER)
     except json.JSONDecodeError as error:
         cause = f"invalid JSON at column {error.colno} ({error.msg})"
         raise UserError(f"line {error.lineno}: {cause}; write one array of objects, or one on each line") from error
@@ -169,19 +172,37 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
-# Python writes a table's missing values as NaN.
-_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_constant=lambda x: None if x == "NaN" else float(x))
-
-
-def _parse(text: str) -> Any:
+def _object_or_error(pairs: list[tuple[str, Any]]) -> dict[str, Any] | UserError:
+    """In an array the error takes the object's place, and `_measure` raises it once the record is known."""
     try:
-        return _DECODER.decode(text)
+        return _object(pairs)
+    except UserError as error:
+        return error
+
+
+def _constant(name: str) -> float | None:
+    return None if name == "NaN" else float(name)  # Python writes a table's missing values as NaN
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_constant=_constant)
+_ARRAY_DECODER = json.JSONDecoder(object_pairs_hook=_object_or_error, parse_constant=_constant)
+
+
+def _parse(text: str, decoder: json.JSONDecoder) -> Any:
+    try:
+        return decoder.decode(text)
+    except json.JSONDecodeError:
+        raise
+    except ValueError:
+        raise UserError("a number has too many digits; put quotes around it") from None
     except RecursionError:
         raise UserError(_TOO_DEEP) from None
 
 
 def _measure(value: Any, depth: int = 1) -> int:
     """The characters that a JSON value holds. Refuses what later steps would crash on."""
+    if isinstance(value, UserError):
+        raise value
     if isinstance(value, str):
         if not value.isascii() and (half := _SURROGATE.search(value)):
             raise UserError(f"{half[0]!a} is a lone surrogate, half of a character; mend or remove it")

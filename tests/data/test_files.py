@@ -131,6 +131,7 @@ def test_rows_carry_their_place(numbered, name, content, numbers):
         ("whole-quote.tsv", 'text\tlabel\n"Hi"\t1\nb\t2\n', ['"Hi"', "b"]),
         ("late-quote.tsv", "text\tlabel\n" + "a\t1\n" * 200 + '"b\t2\n', ["a"] * 200 + ['"b']),
         ("excel.tsv", 'text\tlabel\n"a, b"\t1\nc\t2\n', ["a, b", "c"]),
+        ("line-break.tsv", 'text\tstars\n"a\nb"\t1\n', ["a\nb"]),
         ("escaped.tsv", 'text\tlabel\n"""Hi"""\t1\n', ['"Hi"']),
         ("names-in-text.tsv", "text\tstars\nprompt, input, output, x\t1\nb\t2\n", ["prompt, input, output, x", "b"]),
         ("names-in-cell.csv", 'id,text\n1,"a\ntext;label\nb"\n2,c\n', ["a\ntext;label\nb", "c"]),

@@ -186,6 +186,9 @@ def _is_quoted(lines: Lines, layout: Layout) -> bool:
     plain = replace(layout, quoted=False)
     if next(_records(lines(), plain))[1][: len(layout.header)] != layout.header:
         return True
+    for _, cells in _records(lines(), plain):
+        if 0 < len(cells) < len(layout.header) and cells[-1].startswith('"') and not _QUOTED.fullmatch(cells[-1]):
+            return True  # a row that stops short inside a quote goes on in the next line
     escapes, excel = False, True  # Excel quotes exactly the cells that hold a comma or a quote
     try:
         for _, cells in _rows(lines(), plain):

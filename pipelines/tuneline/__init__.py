@@ -1,0 +1,48 @@
+"""Pretrain, fine-tune and align Hugging Face models from one recipe file. Each command is a function here."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tuneline.errors import UserError
+
+if TYPE_CHECKING:
+    from tuneline.inference.chat import chat
+    from tuneline.inference.embed import embed
+    from tuneline.inference.generate import generate
+    from tuneline.inference.inspect import inspect
+    from tuneline.inference.predict import predict
+    from tuneline.publish.push import push
+    from tuneline.recipe.bundled import recipes
+    from tuneline.runner.evaluate import evaluate
+    from tuneline.runner.plan import plan
+    from tuneline.runner.reproduce import reproduce
+    from tuneline.runner.run import run
+
+__all__ = [
+    "UserError",
+    "chat",
+    "embed",
+    "evaluate",
+    "generate",
+    "inspect",
+    "plan",
+    "predict",
+    "push",
+    "recipes",
+    "reproduce",
+    "run",
+]
+
+# Imported on first use, because torch alone takes longer than `tuneline --help` may.
+_HOMES = {
+    **{name: f"runner.{name}" for name in ("run", "plan", "reproduce", "evaluate")},
+    **{name: f"inference.{name}" for name in ("predict", "embed", "generate", "chat", "inspect")},
+    "push": "publish.push",
+    "recipes": "recipe.bundled",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tuneline' has no attribute '{name}'")
+    return getattr(import_module(f"tuneline.{_HOMES[name]}"), name)

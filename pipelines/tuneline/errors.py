@@ -24,3 +24,11 @@ def blame(subject: str, *causes: type[Exception]) -> Iterator[None]:
         yield
     except (UserError, *causes) as error:
         raise UserError(f"{subject}: {error}") from error
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped training, after a checkpoint was saved."""
+
+    def __init__(self, signal: int, message: str) -> None:
+        super().__init__(message)
+        self.signal = signal

@@ -1,0 +1,168 @@
+"""Results on stdout, for people."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.filesize import decimal
+from rich.table import Column, Table
+from rich.text import Text
+
+from tuneline.console import is_first_process, printable, say
+from tuneline.errors import Interrupted
+from tuneline.evaluation.verdicts import describe_rows, number, verdict
+
+if TYPE_CHECKING:
+    from tuneline.runner.reproduce import Reproduction
+    from tuneline.runner.run import Run
+
+stdout = Console(markup=False, highlight=False, emoji=False, quiet=not is_first_process())
+_EXAMPLE_CHARACTERS = 1200
+
+
+def line(text: str = "", style: str = "") -> None:
+    stdout.print(Text(printable(text), style), soft_wrap=True)
+
+
+def table(header: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:
+    grid = Table(*(Column(Text(printable(name)), overflow="fold") for name in header), box=box.SIMPLE_HEAD)
+    for row in rows:
+        grid.add_row(*(Text(printable(str(cell))) for cell in row))
+    (stdout if stdout.is_terminal else Console(width=10_000, quiet=stdout.quiet)).print(grid)
+
+
+def as_json(value: Any) -> None:
+    if is_first_process():
+        print(json.dumps(value, indent=2))
+
+
+@contextmanager
+def stopping_politely() -> Iterator[None]:
+    try:
+        yield
+    except Interrupted as stop:
+        say(str(stop))
+        raise typer.Exit(128 + stop.signal) from None
+
+
+def metrics(values: dict[str, float]) -> None:
+    table(["metric", "value"], [(name, number(value)) for name, value in values.items()])
+
+
+def run(result: "Run", smoke: bool) -> None:
+    if smoke:
+        line(f"Every stage ran, was saved and loaded again: {', '.join(result.metrics)}. Nothing was kept.")
+        return
+    rows = []
+    for stage, found in result.metrics.items():
+        rival = found.get("baseline", {"metrics": {}})
+        for name, value in found["after"].items():
+            baseline = f"{number(rival['metrics'][name])} ({rival['name']})" if name in rival["metrics"] else ""
+            change = verdict(name, found["change_intervals"][name])
+            rows.append([stage, name, number(found["before"][name]), number(value), change, baseline])
+    if rows:
+        width = 6 if any(row[-1] for row in rows) else 5
+        table(["stage", "metric", "before", "after", "change", "baseline"][:width], [row[:width] for row in rows])
+    for stage, found in result.metrics.items():
+        line(f"{stage}: {result.model(stage)}")
+        for side, counts in found["data"].items():
+            if counts["dropped"] or counts["truncated"] or counts.get("also_in_train"):
+                line(f"  {side}: {describe_rows(counts)}", "dim")
+    line(f"report: {result.folder / 'report.html'}")
+    _answers(result)
+
+
+def _answers(result: "Run") -> None:
+    """Each of the recipe's prompts, as the model answered it before its first stage and after its last."""
+    replies: dict[str, list[dict[str, Any]]] = {}
+    for found in result.metrics.values():
+        for details in found.get("details", {}).values():
+            for answer in details.get("answers", []):
+                replies.setdefault(answer["prompt"], []).append(answer)
+    for prompt, answers in replies.items():
+        line(f"\n{prompt}", "bold")
+        for moment, answer in (("before", answers[0]), ("after", answers[-1])):
+            text = " ".join(answer["reply"].split())
+            line(f"  {moment + ':':8}{text if answer['stopped'] else text[:240] + ' ... (does not stop)'}")
+
+
+def plan(planned: dict[str, Any]) -> None:
+    for name, stage in planned["stages"].items():
+        line(f"{name} ({stage['kind']}): {stage['action']}, as {stage['reason']}", "bold")
+        for key, text in _facts(stage):
+            line(f"  {key:11}{text}")
+        if "example" in stage:
+            shown = Text("  example    (scored tokens are in «»)\n")
+            for piece in stage["example"]:
+                text = printable(piece["text"])
+                shown.append(f"«{text}»" if piece["scored"] else text, "green" if piece["scored"] else "")
+            half = _EXAMPLE_CHARACTERS // 2
+            stdout.print(shown if len(shown) <= 2 * half else shown[:half] + " ... " + shown[-half:], soft_wrap=True)
+        line()
+    line(f"The results would go to {planned['out']}")
+
+
+def _facts(stage: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    for side, counts in stage.get("data", {}).items():
+        if counts["rows"]:
+            yield side, describe_rows(counts)
+        if labels := counts.get("labels"):
+            yield (
+                "",
+                ", ".join(
+                    f"{label} {count / sum(labels.values()):.1%}"
+                    for label, count in sorted(labels.items(), key=lambda item: -item[1])[:20]
+                ),
+            )
+    if "vocab_size" in stage:
+        yield "vocabulary", f"{stage['vocab_size']:,} tokens"
+    if "steps" in stage:
+        yield (
+            "tokens",
+            "{total:,} in all; an example has {median:,} (median), {p95:,} (95%), {longest:,} (longest)".format(
+                **stage["tokens"]
+            ),
+        )
+        yield "steps", f"{stage['steps']:,} of {stage['global_batch_size']:,} examples, in {stage['precision']}"
+        yield "parameters", f"{stage['trainable_parameters']:,} trained of {stage['parameters']:,}"
+    if "memory_bytes" in stage:
+        least = f" ({decimal(stage['least_memory_bytes'])} if it must)" if "least_memory_bytes" in stage else ""
+        yield (
+            "needs",
+            f"about {decimal(stage['memory_bytes'])} of memory{least} and {decimal(stage['disk_bytes'])} of disk",
+        )
+    for warning in stage.get("warnings", []):
+        yield "warning", warning
+
+
+def reproduction(result: "Reproduction") -> None:
+    for difference in result.differences:
+        line(f"differs: {difference}")
+    rows = [
+        [
+            c.stage,
+            c.metric,
+            f"{c.recorded:.6g}",
+            "none" if c.repeated is None else f"{c.repeated:.6g}",
+            f"{c.tolerance:.1g}",
+            "agrees" if c.agrees else "DIFFERS",
+        ]
+        for c in result.comparisons
+    ]
+    table(["stage", "metric", "recorded", "repeated", "tolerance", "verdict"], rows)
+    line("The run is reproduced." if result.agrees else "The run is NOT reproduced.", "bold")
+
+
+def recipes(texts: dict[str, str]) -> None:
+    """Each file says in its first line what it is for."""
+    for title, launches in (("recipe", False), ("launch config", True)):
+        chosen = {name: text for name, text in texts.items() if ("\ndistributed_type:" in text) == launches}
+        table(
+            [title, ""],
+            [(name, re.sub(r"^(#|description:) *", "", text.splitlines()[0])) for name, text in chosen.items()],
+        )

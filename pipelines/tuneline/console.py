@@ -1,0 +1,61 @@
+"""Notes and progress, on stderr and from the first process only. Text is never read as markup or as escape codes."""
+
+import os
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.text import Text
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_SECONDS_BETWEEN_LINES = 20  # where there is no terminal to redraw, as in a log file
+
+
+def is_first_process() -> bool:
+    return int(os.environ.get("RANK", "0")) == 0
+
+
+def printable(text: str) -> str:
+    """`text` with the characters that would steer a terminal spelled out."""
+    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, quiet=not is_first_process())
+
+
+def say(message: str, style: str = "") -> None:
+    stderr.print(Text(printable(message), style), soft_wrap=True)
+
+
+def warn(message: str) -> None:
+    say(f"warning: {message}", "yellow")
+
+
+@contextmanager
+def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
+    """Yield `advance(amount, detail="")`, which moves a bar that shows the time left."""
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+    columns = [TextColumn("{task.description}", markup=False), BarColumn(24), MofNCompleteColumn()]
+    columns += [TextColumn("{task.fields[detail]}", markup=False), TimeRemainingColumn()]
+    bar = Progress(*columns, console=stderr, transient=True, disable=not stderr.is_terminal, redirect_stdout=False)
+    task = bar.add_task(f"  {label}", total=total, completed=done, detail="")
+    first, started = done, time.monotonic()
+    printed = started
+
+    def advance(amount: int, detail: str = "") -> None:
+        nonlocal done, printed
+        done += amount
+        now = time.monotonic()
+        if stderr.is_terminal:
+            bar.update(task, completed=done, detail=detail)
+        elif now - printed > _SECONDS_BETWEEN_LINES and done > first:
+            printed = now
+            left = timedelta(seconds=round((now - started) * (total - done) / (done - first)))
+            say("  ".join(filter(None, [f"  {label} {done:,}/{total:,}", detail, f"{left} left"])))
+
+    with bar:
+        yield advance

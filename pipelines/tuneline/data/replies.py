@@ -1,0 +1,123 @@
+"""SFT rows and preference pairs as examples that fit: the oldest turns go first, then the end of the reply."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import islice
+
+from tuneline.data.cells import Dropped
+from tuneline.data.chat import ChatFormat, Prompt, without_oldest_turn
+from tuneline.data.examples import IGNORE, Encoded, Example
+from tuneline.data.shapes import Row
+
+Exchange = tuple[list[int], list[int]]  # a prompt's ids and its reply's
+_NO_ROOM = "prompt leaves no room for a reply within max_length"
+
+
+@dataclass(frozen=True)
+class _Draft:
+    """A row on its way to fitting: its conversation, and how to list the (prompt, reply) texts that are scored."""
+
+    prompt: Prompt
+    exchanges: Callable[[Prompt], list[tuple[Prompt, str]]]
+
+
+def encode_replies(rows: list[Row], chat: ChatFormat, max_length: int) -> list[Encoded | Dropped]:
+    def draft(row: Row) -> _Draft:
+        if "messages" in row:
+            return _Draft(row["messages"], _each_reply)
+        return _Draft(
+            row.get("prompt", ""),
+            lambda prompt: [(prompt, row.get("completion") or row["text"].removeprefix(chat.bos))],
+        )
+
+    return _fit(list(map(draft, rows)), chat, max_length, _conversation)
+
+
+def encode_pairs(rows: list[Row], chat: ChatFormat, max_length: int) -> list[Encoded | Dropped]:
+    def draft(row: Row) -> _Draft:
+        return _Draft(row["prompt"], lambda prompt: [(prompt, row["chosen"]), (prompt, row["rejected"])])
+
+    return _fit(list(map(draft, rows)), chat, max_length, _pair)
+
+
+def _each_reply(messages: Prompt) -> list[tuple[Prompt, str]]:
+    assert not isinstance(messages, str)
+    first = next(at for at, turn in enumerate(messages) if turn["role"] == "user")
+    turns = enumerate(messages)
+    return [(messages[:at], turn["content"]) for at, turn in turns if turn["role"] == "assistant" and at > first]
+
+
+def _fit(
+    drafts: list[_Draft], chat: ChatFormat, max_length: int, build: Callable[[list[Exchange], int], list[Example]]
+) -> list[Encoded | Dropped]:
+    """Tokenize all rows at once, then again those that had to shed a turn, until none is left."""
+    results: dict[int, Encoded | Dropped] = {}
+    pending = {number: _within_reach(draft.prompt, max_length) for number, draft in enumerate(drafts)}
+    while pending:
+        texts = {}
+        for number, prompt in pending.items():
+            try:
+                texts[number] = [
+                    (text := chat.prompt(asked), chat.reply(asked, text, reply))
+                    for asked, reply in drafts[number].exchanges(prompt)
+                ]
+            except Dropped as reason:
+                results[number] = reason
+        encoded = iter(chat.encode([exchange for row in texts.values() for exchange in row]))
+        tried, pending = pending, {}
+        for number, row in texts.items():
+            exchanges = list(islice(encoded, len(row)))
+            too_long = any(len(prompt) + len(reply) > max_length for prompt, reply in exchanges)
+            if too_long and (shorter := without_oldest_turn(tried[number])):
+                pending[number] = shorter
+                continue
+            try:
+                results[number] = Encoded(
+                    build(exchanges, max_length), too_long or tried[number] != drafts[number].prompt
+                )
+            except Dropped as reason:
+                results[number] = reason
+    return [results[number] for number in range(len(drafts))]
+
+
+def _within_reach(prompt: Prompt, max_length: int) -> Prompt:
+    """Shed, without tokenizing, the turns that cannot fit even if each word were a single token."""
+    if isinstance(prompt, str) or len(prompt) < 4:
+        return prompt
+    least = 0
+    for at in reversed(range(len(prompt))):
+        least += 1 + len(prompt[at]["content"].split())
+        later = (
+            [after for after in range(at + 1, len(prompt)) if prompt[after]["role"] == "user"]
+            if least > max_length
+            else []
+        )
+        if later and prompt[at]["role"] != "system":
+            return [turn for turn in prompt[:1] if turn["role"] == "system"] + prompt[later[0] :]
+    return prompt
+
+
+def _conversation(exchanges: list[Exchange], max_length: int) -> list[Example]:
+    """One example as long as each prompt continues the last reply; a template that rewrites history gets several."""
+    examples: list[Example] = []
+    for prompt, reply in exchanges:
+        if len(prompt) >= max_length:
+            raise Dropped(_NO_ROOM)
+        continues = examples and prompt[: len(examples[-1].input_ids)] == examples[-1].input_ids
+        labels = examples.pop().labels if continues else []
+        labels = labels + [IGNORE] * (len(prompt) - len(labels)) + reply
+        # Nothing predicts the first token. A reply that is cut loses its end token, as it has not ended.
+        examples.append(Example((prompt + reply)[:max_length], [IGNORE, *labels[1:max_length]]))
+    if not examples or len(examples[-1].input_ids) < 2:
+        raise Dropped("no reply")
+    return examples
+
+
+def _pair(exchanges: list[Exchange], max_length: int) -> list[Example]:
+    (prompt, chosen), (_, rejected) = exchanges
+    room = max_length - len(prompt)
+    if room <= 0 or not prompt:
+        raise Dropped(_NO_ROOM if prompt else "empty prompt")
+    if chosen[:room] == rejected[:room]:
+        raise Dropped("identical replies" if chosen == rejected else "identical replies after cutting to max_length")
+    return [Example(prompt + chosen[:room], [IGNORE] * len(prompt) + chosen[:room], rejected_ids=rejected[:room])]

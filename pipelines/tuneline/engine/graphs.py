@@ -1,0 +1,147 @@
+"""Taking Python out of a GPU's step: each block compiled, and forward and backward replayed as a CUDA graph.
+
+The optimizer, clipping and the schedule stay outside the graph, so they behave exactly as without it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from tuneline.console import warn
+from tuneline.engine.batch import Batch
+
+STEPS_TO_REPAY_GRAPHS = 200
+_MOST_GRAPHS = 64
+
+
+def repays_compiling(model: Any, steps: int) -> bool:
+    """By the number of steps and not by the clock, so that a resumed run decides as the first one did."""
+    return steps >= (2000 if model.num_parameters() > 1e9 else 5000)
+
+
+def compile_blocks(model: Any, attempt: Callable[[], Any]) -> bool:
+    """Compile every block for any length, and keep that if `attempt`, a forward and backward pass, succeeds."""
+    blocks = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    for block in blocks:
+        block.compile(dynamic=True)
+    try:
+        attempt()
+    except Exception as error:  # a compiler can fail in any way, and none of them should cost the run
+        warn(f"compiling failed, so training goes on without it: {str(error).strip().partition(chr(10))[0]}")
+        uncompile(model)
+        return False
+    finally:
+        model.zero_grad()
+    return True
+
+
+def uncompile(model: Any) -> None:
+    for module in model.modules():
+        module._compiled_call_impl = None
+
+
+class CudaRecorder:
+    """All graphs share one memory pool, since only one runs at a time."""
+
+    def __init__(self) -> None:
+        self.pool, self.stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+
+    def warm_up(self, work: Callable[[], Any]) -> Any:
+        self.stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self.stream):
+            result = work()
+        torch.cuda.current_stream().wait_stream(self.stream)
+        return result
+
+    def record(self, work: Callable[[], Any]) -> Callable[[], None]:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=self.pool, stream=self.stream):
+            work()
+        return graph.replay
+
+
+@dataclass(frozen=True)
+class _Graph:
+    inputs: list[Tensor]
+    replay: Callable[[], None]
+
+
+class Replay:
+    """One graph for each size of batch. A graph reads its batch from fixed tensors and adds into fixed gradients."""
+
+    def __init__(self, model: Any, loss_of: Callable[[Batch], Tensor], recorder: Any) -> None:
+        self.loss_of, self.recorder = loss_of, recorder
+        self.weights = [weight for weight in model.parameters() if weight.requires_grad]
+        self.device = self.weights[0].device
+        self.scale, self.loss = torch.zeros((), device=self.device), torch.zeros((), device=self.device)
+        self.gradients: dict[Tensor, Tensor] = {}
+        self.graphs: dict[tuple[Any, ...], _Graph] = {}
+        self.failed = False
+
+    def backward(self, batch: Batch, scale: float) -> Tensor:
+        """Add the gradient of `scale` times the batch's loss, and return that product."""
+        self.scale.fill_(scale)
+        size = tuple(tensor.shape for tensor in batch.tensors())
+        if size not in self.graphs and not self.failed and len(self.graphs) < _MOST_GRAPHS:
+            self._capture(size, batch)
+        self._attach_gradients()
+        if graph := self.graphs.get(size):
+            for fixed, tensor in zip(graph.inputs, batch.tensors(), strict=True):
+                fixed.copy_(tensor)
+            graph.replay()
+        else:
+            self._run(batch)
+        return self.loss.clone()
+
+    def _run(self, batch: Batch) -> None:
+        loss = self.loss_of(batch) * self.scale
+        loss.backward()
+        self.loss.copy_(loss.detach())
+
+    def _attach_gradients(self) -> None:
+        """The Trainer ends each step by setting the gradients to None."""
+        if self.gradients and next(iter(self.gradients)).grad is None:
+            torch._foreach_zero_(list(self.gradients.values()))
+            for weight, gradient in self.gradients.items():
+                weight.grad = gradient
+
+    def _capture(self, size: tuple[Any, ...], batch: Batch) -> None:
+        """Record a graph and check it against a plain pass, leaving gradients and random state as they were."""
+        pending = {weight: weight.grad.to("cpu", copy=True) for weight in self.weights if weight.grad is not None}
+        try:
+            expected = self._measure(lambda: self.recorder.warm_up(lambda: self._run(batch)))
+            # A weight that the loss does not reach must keep None for a gradient, or weight decay would move it.
+            self.gradients = {weight: weight.grad for weight in self.weights if weight.grad is not None}
+            with self._same_random_state():
+                replay = self.recorder.record(lambda: self._run(batch))
+            if not torch.allclose(self._measure(replay), expected, rtol=0.02):
+                raise RuntimeError("its loss or gradient differs from that of a plain pass")
+            self.graphs[size] = _Graph(batch.tensors(), replay)
+        except RuntimeError as error:
+            warn(
+                f"a CUDA graph could not be used, so training goes on without: {str(error).strip().partition(chr(10))[0]}"
+            )
+            self.failed, self.graphs = True, {}
+        for weight in self.weights:
+            weight.grad = (
+                self.gradients.get(weight, torch.empty_like(weight)).copy_(pending[weight])
+                if weight in pending
+                else None
+            )
+
+    def _measure(self, work: Callable[[], None]) -> Tensor:
+        """The loss and the gradient's norm from one pass."""
+        for weight in self.weights:
+            weight.grad = None
+        self._attach_gradients()
+        with self._same_random_state():
+            work()
+        norm = torch.nn.utils.get_total_norm([weight.grad for weight in self.weights if weight.grad is not None])
+        return torch.stack([self.loss, norm])
+
+    def _same_random_state(self) -> Any:
+        return torch.random.fork_rng([self.device] if self.device.type == "cuda" else [])

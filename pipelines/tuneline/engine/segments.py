@@ -1,0 +1,128 @@
+"""Who may attend to whom in a packed row."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import groupby
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_SHORT = 48  # below this mean length, a call for each segment costs more than a little padding
+
+
+def to_device(values: np.ndarray, device: torch.device) -> Tensor:
+    tensor = torch.from_numpy(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def starts(lengths: np.ndarray) -> np.ndarray:
+    return np.cumsum(lengths) - lengths
+
+
+class Segments:
+    """Consecutive runs of queries, each with its own consecutive run of keys.
+
+    `key_index` [K] gathers the keys from the row first, which is how two replies share one prompt. A run with more
+    keys than queries is aligned at its end, so that its last query sees every key.
+
+    Not a dataclass, so that FSDP and activation checkpointing pass it along untouched.
+    """
+
+    def __init__(
+        self, queries: np.ndarray, keys: np.ndarray, device: torch.device, key_index: np.ndarray | None = None
+    ) -> None:
+        self.queries, self.keys, self.device = queries, keys, device
+        self.longest = int(queries.max()), int(keys.max())
+        self.key_index = None if key_index is None else to_device(key_index, device)
+        bounds = np.pad(np.cumsum([queries, keys], axis=1), ((0, 0), (1, 0))).astype(np.int32)
+        self.query_bounds, self.key_bounds = (to_device(row, device) for row in bounds)
+
+    @cached_property
+    def grid(self) -> "Grid":
+        """The segments as a few rectangular blocks, for devices without a variable-length kernel."""
+        shapes = list(zip(self.queries.tolist(), self.keys.tolist(), strict=True))
+        if self.keys.mean() >= _SHORT or len(set(shapes)) == 1:
+            runs = [np.array(list(run)) for _, run in groupby(shapes)]
+            return Grid([Block(run[:, 0], run[:, 1], self.device) for run in runs], key_index=self.key_index)
+
+        by_size = defaultdict(list)
+        for number, shape in enumerate(shapes):
+            by_size[(max(*shape, 16) - 1).bit_length()].append(number)
+        groups = list(by_size.values())
+        query_index, real = _padded_index(self.queries, groups)
+        key_index = to_device(_padded_index(self.keys, groups)[0], self.device)
+        restore = np.flatnonzero(real)[np.argsort(query_index[real])]
+        return Grid(
+            [Block(self.queries[group], self.keys[group], self.device) for group in groups],
+            to_device(query_index, self.device),
+            key_index if self.key_index is None else self.key_index[key_index],
+            to_device(restore, self.device),
+        )
+
+
+def _padded_index(lengths: np.ndarray, groups: list[list[int]]) -> tuple[np.ndarray, np.ndarray]:
+    """Positions that lay each group out as a rectangle, and which of them are real. Padding repeats a real token."""
+    first, index, real = starts(lengths), [], []
+    for group in groups:
+        steps, length = np.arange(lengths[group].max()), lengths[group, None]
+        index.append((first[group, None] + np.minimum(steps, length - 1)).ravel())
+        real.append((steps < length).ravel())
+    return np.concatenate(index), np.concatenate(real)
+
+
+@dataclass
+class Block:
+    """Segments with these numbers of queries and keys, padded to the longest."""
+
+    queries: np.ndarray
+    keys: np.ndarray
+    device: torch.device
+    _masks: dict[tuple[bool, int | None, torch.dtype], Tensor | None] = field(default_factory=dict)
+
+    @cached_property
+    def shape(self) -> tuple[int, int, int]:
+        return len(self.queries), int(self.queries.max()), int(self.keys.max())
+
+    def mask(self, causal: bool, window: int | None, dtype: torch.dtype) -> Tensor | None:
+        """To add to the scores: [segments, 1, queries, keys]. None where every key is visible. All layers share it."""
+        if (causal, window, dtype) not in self._masks:
+            _, queries, keys = self.shape
+            lengths, shift = (
+                torch.from_numpy(values)[:, None, None] for values in (self.keys, self.keys - self.queries)
+            )
+            hidden = torch.arange(keys) >= lengths
+            if causal or window:
+                ahead = torch.arange(keys) - torch.arange(queries)[:, None] - shift
+                hidden = hidden | (causal & (ahead > 0)) | (ahead.abs() >= (window or queries + keys))
+            mask = torch.zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, torch.finfo(dtype).min / 2)
+            self._masks[causal, window, dtype] = mask[:, None].to(self.device) if hidden.any() else None
+        return self._masks[causal, window, dtype]
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Gather queries and keys by these indices, attend block by block, and gather the results by `restore`."""
+
+    blocks: list[Block]
+    query_index: Tensor | None = None
+    key_index: Tensor | None = None
+    restore: Tensor | None = None
+
+
+class Packing:
+    """The segments of one batch: its own, and for a translation the source's and those between the two."""
+
+    def __init__(self, own: Segments, source: Segments | None = None, cross: Segments | None = None) -> None:
+        self.own, self.source, self.cross = own, source, cross
+        self.used = False
+
+    def all(self) -> list[Segments]:
+        return [segments for segments in (self.own, self.source, self.cross) if segments is not None]
+
+    def for_layer(self, module: torch.nn.Module) -> Segments:
+        self.used = True
+        if self.source is None or self.cross is None:
+            return self.own
+        return self.cross if module.is_cross_attention else self.own if module.is_causal else self.source

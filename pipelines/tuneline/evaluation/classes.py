@@ -1,0 +1,51 @@
+"""Metrics of a classifier."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import datasets
+import evaluate
+import numpy as np
+from scipy import sparse
+from sklearn import metrics
+
+from tuneline.evaluation.intervals import Scores, bootstrap
+
+
+class ClassMetrics(evaluate.Metric):
+    """Defined here because `evaluate.load` fetches its metrics from the Hub."""
+
+    def _info(self) -> evaluate.MetricInfo:
+        columns = datasets.Features(predictions=datasets.Value("int64"), references=datasets.Value("int64"))
+        return evaluate.MetricInfo(description="Accuracy and macro-F1", citation="", features=columns)
+
+    def _compute(self, predictions: list[int], references: list[int]) -> dict[str, float]:
+        return {
+            "accuracy": float(metrics.accuracy_score(references, predictions)),
+            "macro_f1": float(metrics.f1_score(references, predictions, average="macro", zero_division=0)),
+        }
+
+
+def class_scores(predicted: np.ndarray, true: np.ndarray, labels: Sequence[str]) -> Scores:
+    """Macro-F1 is the mean over the labels that occur among the true or the predicted ones."""
+
+    def formula(sums: np.ndarray) -> dict[str, float]:
+        right, claimed_or_true = sums.reshape(2, -1)
+        occurs = claimed_or_true > 0
+        return {"accuracy": right.sum() / len(true), "macro_f1": np.mean(2 * right[occurs] / claimed_or_true[occurs])}
+
+    one_hot = sparse.eye_array(len(labels), format="csr")
+    table = sparse.hstack([one_hot[true] * one_hot[predicted], one_hot[true] + one_hot[predicted]])
+    every = np.arange(len(labels))
+    columns = metrics.precision_recall_fscore_support(true, predicted, labels=every, zero_division=0)
+    names = ("precision", "recall", "f1", "rows")
+    details: dict[str, Any] = {
+        "labels": list(labels),
+        "confusion": metrics.confusion_matrix(true, predicted, labels=every).tolist(),
+        "classes": {
+            label: {name: column[at].item() for name, column in zip(names, columns, strict=True)}
+            for at, label in enumerate(labels)
+        },
+    }
+    values = ClassMetrics(keep_in_memory=True).compute(predictions=predicted, references=true)
+    return Scores(values, bootstrap(table, formula).draws, details)

@@ -1,0 +1,25 @@
+"""Results in words, the same in the terminal, the report and the model card."""
+
+from collections.abc import Sequence
+from typing import Any
+
+_LOWER_IS_BETTER = ("loss", "perplexity")
+
+
+def number(value: float) -> str:
+    return f"{value:.4f}" if abs(value) < 10 else f"{value:,.2f}" if abs(value) < 1e6 else f"{value:.3g}"
+
+
+def verdict(metric: str, change_interval: Sequence[float]) -> str:
+    """`better`, `worse`, or `within noise` if the 95% interval of the paired change holds zero."""
+    low, high = change_interval
+    if low <= 0 <= high:
+        return "within noise"
+    return "better" if (high < 0) == (metric in _LOWER_IS_BETTER) else "worse"
+
+
+def describe_rows(counts: dict[str, Any]) -> str:
+    parts = [f"{counts['kept']:,} of {counts['rows']:,} rows kept"]
+    parts += [f"{counts['truncated']:,} shortened"] * bool(counts["truncated"])
+    parts += [f"{count:,} dropped ({reason})" for reason, count in counts["dropped"].items()]
+    return ", ".join(parts + [f"{counts.get('also_in_train', 0):,} also in train"] * bool(counts.get("also_in_train")))

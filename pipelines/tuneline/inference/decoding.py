@@ -1,0 +1,83 @@
+"""Generating for many prompts at once. A prompt's result does not depend on its batch mates."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+
+from tuneline import hardware
+from tuneline.engine.padded import rectangle
+from tuneline.engine.scorer import in_batches
+from tuneline.engine.steps import split
+from tuneline.models.describe import context_length
+
+_BATCH_TOKENS = 16_384
+# A checkpoint's own generation settings may sample or penalise, and then "greedy" would not be.
+GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "min_length": 0}
+
+
+def room_after(config: Any, prompt_length: int, wanted: int) -> int:
+    """How many of the `wanted` new tokens the model has positions for."""
+    used = 1 if config.is_encoder_decoder else prompt_length
+    return min(wanted, (context_length(config) or used + wanted) - used)
+
+
+def continue_all(
+    model: Any,
+    prompts: Sequence[Sequence[int]],
+    limits: Sequence[int],
+    stop_ids: Sequence[int],
+    precision: str,
+    **options: Any,
+) -> list[list[int]]:
+    """For each prompt, at most its limit of new tokens, up to and including the first stop token."""
+    seq2seq = model.config.is_encoder_decoder
+    limits = [room_after(model.config, len(prompt), limit) for prompt, limit in zip(prompts, limits, strict=True)]
+    pad = stop_ids[0] if stop_ids else 0
+
+    def run(batch: list[int]) -> list[list[int]]:
+        if (limit := limits[batch[0]]) <= 0:
+            return [[] for _ in batch]
+        ids = rectangle([prompts[index] for index in batch], pad, left=not seq2seq).to(model.device)
+        mask = rectangle([np.ones(len(prompts[index])) for index in batch], 0, left=not seq2seq).to(model.device)
+        settings = {
+            "max_new_tokens": limit,
+            "eos_token_id": list(stop_ids) or None,
+            "pad_token_id": pad,
+            "use_cache": True,
+        }
+        output = model.generate(input_ids=ids, attention_mask=mask, **GREEDY | settings | options)
+        return [_until_stop(row, stop_ids) for row in output[:, 1 if seq2seq else ids.shape[1] :].tolist()]
+
+    sizes = [(len(prompt) + limit) * options.get("num_beams", 1) for prompt, limit in zip(prompts, limits, strict=True)]
+    order = sorted(range(len(prompts)), key=lambda index: (-limits[index], -sizes[index]))
+    batches = [
+        batch for _, same in groupby(order, limits.__getitem__) for batch in split(list(same), sizes, _BATCH_TOKENS)
+    ]
+    model.eval()
+    with torch.no_grad(), hardware.autocast(precision):
+        return in_batches(batches, run, "generating")
+
+
+def _until_stop(tokens: list[int], stop_ids: Sequence[int]) -> list[int]:
+    return tokens[: next((at + 1 for at, token in enumerate(tokens) if token in stop_ids), None)]
+
+
+def stop_ids_of(model: Any, *others: int | None) -> list[int]:
+    own = model.generation_config.eos_token_id
+    return list(
+        dict.fromkeys(token for token in (*others, *(own if isinstance(own, list) else [own])) if token is not None)
+    )
+
+
+def translate(
+    model: Any, tokenizer: Any, sources: Sequence[Sequence[int]], precision: str, beams: int = 1
+) -> list[str]:
+    """A translation may be about three times as long as its source. Limits come in steps, so that batches are large."""
+    limits = [3 * -(-len(source) // 8) * 8 + 8 for source in sources]
+    outputs = continue_all(
+        model, sources, limits, stop_ids_of(model, tokenizer.eos_token_id), precision, num_beams=beams
+    )
+    return [tokenizer.decode(ids, skip_special_tokens=True).strip() for ids in outputs]

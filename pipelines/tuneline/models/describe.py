@@ -1,0 +1,157 @@
+"""A model's tokenizer and configuration, and what follows from them. No weights are read."""
+
+import json
+from typing import Any, Literal
+
+import transformers
+from huggingface_hub.errors import StrictDataclassError
+from huggingface_hub.utils import enable_progress_bars
+
+import tuneline_models  # noqa: F401  (registers our Transformer with the Auto classes)
+from tuneline import storage
+from tuneline.errors import UserError, blame, unknown
+from tuneline.models.locate import ADAPTER_CONFIG, Location
+from tuneline.recipe.sections import Fresh
+
+Head = Literal["causal", "masked", "sequence", "token", "seq2seq", "bare"]
+AUTO_CLASSES: dict[Head, Any] = {
+    "causal": transformers.AutoModelForCausalLM,
+    "masked": transformers.AutoModelForMaskedLM,
+    "sequence": transformers.AutoModelForSequenceClassification,
+    "token": transformers.AutoModelForTokenClassification,
+    "seq2seq": transformers.AutoModelForSeq2SeqLM,
+    "bare": transformers.AutoModel,
+}
+TASK_TYPES: dict[Head, str] = {
+    "causal": "CAUSAL_LM",
+    "seq2seq": "SEQ_2_SEQ_LM",
+    "sequence": "SEQ_CLS",
+    "token": "TOKEN_CLS",
+}
+_COUNT_FROM_PADDING = {
+    "roberta",
+    "xlm-roberta",
+    "xlm-roberta-xl",
+    "roberta-prelayernorm",
+    "camembert",
+    "mpnet",
+    "longformer",
+    "data2vec-text",
+    "xmod",
+}
+_DEFAULT_MAX_LENGTH = 1024
+
+# tuneline reports missing weights and progress in its own words. Only the bars for downloads stay.
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+enable_progress_bars()
+
+
+def load_config(location: Location) -> Any:
+    location = location.base() or location
+    if (stored := location.read("config.json")) is None:
+        raise UserError(f"{location.name} has no config.json")
+    if (
+        "auto_map" in stored
+        and stored.get("model_type") not in transformers.CONFIG_MAPPING
+        and not location.trust_remote_code
+    ):
+        raise UserError(
+            f"{location.name} needs code of its own. If you have read and trust it, pass --trust-remote-code."
+        )
+    with blame(location.name, OSError, ValueError, StrictDataclassError):
+        return transformers.AutoConfig.from_pretrained(location.name, **location.options)
+
+
+def load_tokenizer(location: Location) -> Any:
+    if (base := location.base()) and location.read("tokenizer_config.json") is None:
+        location = base
+    with blame(f"{location.name} has no tokenizer that can be loaded", OSError, ValueError, TypeError):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(location.name, **location.options)
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # what transformers makes up when the files are missing
+        raise UserError(f"{location.name} has no tokenizer files; save the model's tokenizer there")
+    return tokenizer
+
+
+def tokenizer_digest(tokenizer: Any) -> str:
+    """Equal for tokenizers that turn any text into the same ids."""
+    rules = json.loads(tokenizer.backend_tokenizer.to_str()) if tokenizer.is_fast else {"vocab": tokenizer.get_vocab()}
+    settings = [
+        tokenizer.init_kwargs.get(name)
+        for name in ("segment_words", "source_prefix", "src_lang", "tgt_lang", "do_lower_case", "normalization")
+    ]
+    state = [
+        type(tokenizer).__name__,
+        tokenizer.chat_template,
+        tokenizer.bos_token,
+        tokenizer.eos_token,
+        tokenizer.model_input_names,
+        tokenizer.truncation_side,
+    ]
+    return storage.digest([rules | {"truncation": None, "padding": None}, settings, state])
+
+
+def fresh_config(fresh: Fresh, tokenizer: Any, head: Head) -> Any:
+    if fresh.type not in transformers.CONFIG_MAPPING:
+        raise UserError(unknown("model type", fresh.type, transformers.CONFIG_MAPPING.keys()))
+    blank = transformers.AutoConfig.for_model(fresh.type)
+    valid = [*blank.attribute_map, *(blank.to_dict().keys() - {"model_type", "auto_map", "dtype"})]
+    for key in fresh.config:
+        if key not in valid or key.startswith("_"):
+            raise UserError(f"model.config: {unknown('key', key, sorted(valid))}")
+    bos = tokenizer.cls_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+    eos = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
+    ids = {
+        "vocab_size": len(tokenizer),
+        "pad_token_id": tokenizer.pad_token_id,
+        "bos_token_id": bos,
+        "eos_token_id": eos,
+    }
+    if head == "seq2seq":
+        ids["decoder_start_token_id"] = tokenizer.pad_token_id if bos is None else bos
+    if head == "causal" and hasattr(blank, "is_decoder"):
+        ids["is_decoder"] = True
+    with blame("model.config", ValueError, TypeError, StrictDataclassError):
+        config = transformers.AutoConfig.for_model(fresh.type, **ids | fresh.config)
+    if min(config.vocab_size, getattr(config, "target_vocab_size", None) or config.vocab_size) < len(tokenizer):
+        raise UserError(f"model.config: the vocabulary must hold the tokenizer's {len(tokenizer)} tokens")
+    return config
+
+
+def head_of(location: Location) -> Head:
+    """The head that a model was saved with."""
+    if head := location.notes.get("head"):
+        return head
+    task = (location.read(ADAPTER_CONFIG) or {}).get("task_type")
+    config = load_config(location)
+    endings: dict[Head, tuple[str, ...]] = {
+        "sequence": ("SequenceClassification",),
+        "token": ("TokenClassification",),
+        "masked": ("MaskedLM", "ForPreTraining"),
+        "seq2seq": ("Seq2SeqLM", "ConditionalGeneration", "MTModel") if config.is_encoder_decoder else (),
+        "causal": ("CausalLM", "LMHeadModel", "ConditionalGeneration"),
+    }
+    by_task = [head for head, name in TASK_TYPES.items() if name == task]
+    by_class = [head for head, ending in endings.items() if (config.architectures or [""])[0].endswith(ending)]
+    return (by_task or by_class or ["bare"])[0]
+
+
+def position_offset(config: Any) -> int:
+    """RoBERTa and its kin number positions from just after the padding token's id."""
+    return config.pad_token_id + 1 if config.model_type in _COUNT_FROM_PADDING else 0
+
+
+def context_length(config: Any) -> int | None:
+    positions = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return positions - position_offset(config) if positions and positions > 0 else None
+
+
+def resolve_max_length(requested: int | None, config: Any, tokenizer: Any) -> int:
+    limit = context_length(config)
+    if requested and limit and requested > limit:
+        raise UserError(f"max_length is {requested}, but the model takes at most {limit} tokens")
+    return requested or min(limit or _DEFAULT_MAX_LENGTH, tokenizer.model_max_length, _DEFAULT_MAX_LENGTH)
+
+
+def model_labels(config: Any) -> list[str]:
+    return [str(config.id2label[index]) for index in range(config.num_labels)]

@@ -1,0 +1,166 @@
+"""Weights into memory. What is trained is fp32; half precision is for autocast and for frozen weights."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from typing import Any
+
+import torch
+from huggingface_hub.errors import StrictDataclassError
+from safetensors import SafetensorError
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from tuneline import hardware
+from tuneline.errors import UserError, blame
+from tuneline.models.describe import AUTO_CLASSES, Head, head_of, load_config, model_labels
+from tuneline.models.locate import Location
+from tuneline.models.quantize import keep_trainable, quantization_config
+
+EARLIER = "earlier"  # peft's name for an adapter that was loaded, beside the "default" one that is trained
+_PURPOSES = {
+    "causal": "continuing text",
+    "masked": "filling masks",
+    "sequence": "classifying texts",
+    "token": "tagging words",
+    "seq2seq": "translating",
+    "bare": "giving vectors",
+}
+
+
+def build(config: Any, head: Head, labels: Sequence[str] = (), trust_remote_code: bool = False) -> Any:
+    """A model with newly drawn weights; under `torch.device("meta")`, just its shapes."""
+    if type(config) not in AUTO_CLASSES[head]._model_mapping and not trust_remote_code:
+        raise UserError(f"a {config.model_type} model has no head for {_PURPOSES[head]}")
+    with blame("the model cannot be built", ValueError, RuntimeError, StrictDataclassError):
+        model = AUTO_CLASSES[head].from_config(
+            _with_labels(config, labels), dtype=torch.float32, trust_remote_code=trust_remote_code
+        )
+    directions = {module.is_causal for module in model.modules() if hasattr(module, "is_causal")}
+    if head == "causal" and directions == {False}:
+        raise UserError(f"this {config.model_type} model is an encoder: it would see the tokens that it is to predict")
+    return model
+
+
+def skeleton(config: Any, head: Head, labels: Sequence[str] = (), trust_remote_code: bool = False) -> Any:
+    with torch.device("meta"):
+        return build(config, head, labels, trust_remote_code)
+
+
+def _with_labels(config: Any, labels: Sequence[str]) -> Any:
+    config = deepcopy(config)
+    if labels:
+        config.id2label = dict(enumerate(labels))
+        config.label2id = {label: index for index, label in enumerate(labels)}
+        config.problem_type = "single_label_classification"
+    return config
+
+
+def head_modules(model: Any) -> list[str]:
+    """The names of the modules on top of the backbone that have weights."""
+    inner = getattr(model.base_model, "pooler", None)
+    backbone = (model.base_model, *(getattr(model, name, None) for name in ("encoder", "decoder", "shared")))
+    tops = [name for name, child in model.named_children() if child not in backbone and list(child.parameters())]
+    return tops + (["pooler"] if inner is not None else [])
+
+
+def load_weights(
+    location: Location,
+    head: Head,
+    dtype: Any,
+    quantization: str | None = None,
+    labels: Sequence[str] = (),
+    new_head: bool = False,
+) -> Any:
+    """A full model. Unless `new_head` allows it, a head that the files lack is refused and not drawn at random."""
+    config = load_config(location)
+    options: dict[str, Any] = {"config": _with_labels(config, labels), "dtype": dtype, "use_kernels": False}
+    heads = head_modules(skeleton(config, head, labels, location.trust_remote_code))
+    if quantization:
+        compute = torch.float32 if dtype == "auto" else dtype
+        options |= {
+            "quantization_config": quantization_config(quantization, compute, heads),
+            "device_map": {"": hardware.device()},
+        }
+    with blame(location.name, OSError, SafetensorError):
+        model, report = AUTO_CLASSES[head].from_pretrained(
+            location.name, ignore_mismatched_sizes=True, output_loading_info=True, **location.options, **options
+        )
+    drawn = sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
+    in_head = [key for key in drawn if set(heads) & set(key.split(".")[:2])]
+    if len(in_head) < len(drawn):
+        raise UserError(
+            f"{location.name} lacks weights that its config calls for, such as {min({*drawn} - {*in_head})}"
+        )
+    if in_head and not new_head and head != "bare":
+        raise UserError(f"{location.name} has no trained head for {_PURPOSES[head]}")
+    if labels and list(labels) != model_labels(config):
+        _redraw_outputs(model, len(labels))
+    keep_trainable(model)
+    return model
+
+
+def _redraw_outputs(model: Any, count: int) -> None:
+    """A head trained on other labels must not be kept just because there were as many."""
+    output = [module for module in model.modules() if isinstance(module, nn.Linear) and module.out_features == count][
+        -1
+    ]
+    nn.init.normal_(output.weight, std=getattr(model.config, "initializer_range", 0.02))
+    if output.bias is not None:
+        nn.init.zeros_(output.bias)
+
+
+def load_frozen(
+    location: Location,
+    head: Head,
+    precision: str,
+    quantization: str | None = None,
+    labels: Sequence[str] = (),
+    new_head: bool = False,
+) -> Any:
+    """A model for inference or to put LoRA on, with its adapter attached if it is one, in as little memory as is exact."""
+    base = location.base()
+    recorded = location.notes.get("quantization") if base else None
+    if recorded and quantization and recorded != quantization:
+        raise UserError(f"{location.name} was trained on a {recorded} base, so it cannot run on a {quantization} one")
+    quantization = recorded or quantization
+    half = hardware.DTYPES[precision]
+    dtype = half if load_config(location).dtype == half else torch.float32
+    model = load_weights(
+        base or location,
+        head,
+        dtype,
+        quantization,
+        labels,
+        new_head or (base is not None and head == head_of(location) and head in ("sequence", "token")),
+    )
+    return attach(model, location) if base else model
+
+
+def attach(model: Any, adapter: Location) -> Any:
+    from peft import PeftModel
+
+    if settings := adapter.read("generation_config.json"):  # where its replies end
+        model.generation_config.update(
+            **{name: settings[name] for name in ("eos_token_id", "pad_token_id") if name in settings}
+        )
+    with blame(adapter.name, OSError, ValueError, RuntimeError, SafetensorError):
+        return PeftModel.from_pretrained(model, adapter.name, EARLIER, revision=adapter.revision, torch_device="cpu")
+
+
+def halve_frozen_layers(model: Any, precision: str) -> None:
+    """Round frozen linear layers once, to what autocast would round them to on every call."""
+    output = model.get_output_embeddings()
+    for name, module in model.named_modules():
+        plain = type(module) in (nn.Linear, Conv1D) and module is not output and EARLIER not in name.split(".")
+        if plain and not any(weight.requires_grad for weight in module.parameters()):
+            module.to(hardware.DTYPES[precision])
+
+
+def place(model: Any) -> Any:
+    return model if getattr(model, "is_quantized", False) else model.to(hardware.device())
+
+
+def load_for_inference(location: Location, head: Head, precision: str, quantization: str | None = None) -> Any:
+    model = load_frozen(location, head, precision, quantization)
+    halve_frozen_layers(model, precision)
+    return place(model).eval()

@@ -1,0 +1,70 @@
+"""Adding an adapter into its base, a layer at a time, so that a 7B model is never whole in fp32."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from tuneline.models.describe import Head, head_of
+from tuneline.models.load import attach, load_weights
+from tuneline.models.locate import Location
+from tuneline.models.quantize import dequantized
+
+
+def fold(adapted: Any, quantized: Any = None) -> Any:
+    """The plain model inside a PEFT model, with the adapter added in fp32.
+
+    An adapter trained on a quantized base corrects those rounded weights, not the stored ones. `quantized` is that
+    base, whose layers take the place of the stored ones, and it is used up.
+    """
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    for name, module in list(adapted.get_base_model().named_modules()):
+        layer = module.get_base_layer() if isinstance(module, BaseTunerLayer) else module
+        twin = _twin(quantized, name)
+        rounded = None if twin is None else dequantized(twin)
+        if rounded is None and layer is module:
+            continue
+        dtype = layer.weight.dtype
+        if rounded is None:
+            layer.weight = torch.nn.Parameter(layer.weight.to(torch.float32, copy=True))
+        else:
+            layer.weight = torch.nn.Parameter(rounded.T.contiguous() if isinstance(layer, Conv1D) else rounded)
+            twin.weight = None
+        if layer is not module:
+            module.merge()
+        layer.to(dtype)
+    model = adapted.unload()
+    _untie_if_changed(model)
+    return model.requires_grad_(True)
+
+
+def _twin(quantized: Any, name: str) -> Any:
+    try:
+        return quantized.get_submodule(name)
+    except AttributeError:  # there is no quantized model, or the name is one of the adapter's own
+        return None
+
+
+def _untie_if_changed(model: Any) -> None:
+    """An adapter on one of two tied matrices makes them differ; loading must not tie them again."""
+    output = model.get_output_embeddings()
+    if output is not None and output.weight is not model.get_input_embeddings().weight:
+        model.config.tie_word_embeddings = False
+
+
+def load_merged(location: Location, head: Head, dtype: Any, labels: Sequence[str] = (), new_head: bool = False) -> Any:
+    """Any model as a plain one on the CPU. An adapter is added in, and its head exchanged if another is wanted."""
+    base = location.base()
+    if base is None:
+        return load_weights(location, head, dtype, labels=labels, new_head=new_head)
+    own_head, quantization = head_of(location), location.notes.get("quantization")
+    classifier = own_head in ("sequence", "token")  # the adapter brings that head with it
+    quantized = load_weights(base, own_head, "auto", quantization, new_head=classifier) if quantization else None
+    merged = fold(attach(load_weights(base, own_head, dtype, new_head=classifier), location), quantized)
+    if head == own_head and not labels:
+        return merged
+    model = load_weights(base, head, dtype, labels=labels, new_head=new_head)
+    model.base_model.load_state_dict(merged.base_model.state_dict(), strict=False)
+    return model

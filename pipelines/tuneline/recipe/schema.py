@@ -1,0 +1,212 @@
+"""A recipe and its kinds of stage."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Discriminator, Field, PositiveFloat, PositiveInt, Tag, model_validator
+
+from tuneline.errors import unknown
+from tuneline.recipe.sections import Data, Fresh, Lora, Section, Seed, Train, as_list
+
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
+Quantization = Literal["4bit", "8bit"]
+Sources = Annotated[
+    list[Data], BeforeValidator(as_list, json_schema_input_type=str | Data | list[str | Data]), Field(min_length=1)
+]
+Model = Annotated[
+    Annotated[str, Tag("(name)")] | Annotated[Fresh, Tag("(fresh)")],
+    Discriminator(lambda model: "(fresh)" if isinstance(model, dict | Fresh) else "(name)"),
+]
+STAGE_PREFIX = "stage:"
+
+
+class Trained(Section):
+    """What every stage that trains a model has."""
+
+    kind: str
+    model: Model
+    """A Hub id, a folder, `stage:NAME` or fresh weights."""
+    revision: str | None = None
+    """The branch, tag or commit of a Hub `model`, or of fresh weights' Hub tokenizer."""
+    data: Sources
+    max_length: Annotated[int, Field(ge=4)] | None = None
+    """The most tokens in an example. Default: what the model takes, up to 1,024."""
+    train: Train = Train()
+    lora: Lora | None = None
+    quantization: Quantization | None = None
+    precision: Precision = "auto"
+    engine: str = "auto"
+    global_batch_size: PositiveInt | None = None
+    """Examples in a step, on any number of devices. Default: batch size x accumulation x processes."""
+    micro_batch_tokens: PositiveInt | None = None
+    """The most tokens in one pass of the packed engine. Default: what fits in memory."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.quantization and not self.lora:
+            raise ValueError("quantized weights cannot be trained: add `lora`")
+        if self.lora and isinstance(self.model, Fresh):
+            raise ValueError("`lora` would leave fresh weights frozen at random: remove it")
+        if self.engine == "packed" and self.train.neftune_noise_alpha:
+            raise ValueError("`neftune_noise_alpha` depends on the padded length, so it needs a stock engine")
+        if self.engine not in ("auto", "packed") and self.micro_batch_tokens:
+            raise ValueError(f"engine {self.engine} would ignore `micro_batch_tokens`")
+        return self
+
+
+class Chat(Trained):
+    """A stage that trains a causal language model."""
+
+    engine: Literal["auto", "packed", "trl"] = "auto"
+    prompts: list[str] = []
+    """Questions to answer before and after training."""
+
+
+class Sft(Chat):
+    """Supervised fine-tuning on replies, completions or whole texts."""
+
+    kind: Literal["sft"]
+
+
+class Dpo(Chat):
+    """Direct preference optimization on chosen and rejected replies."""
+
+    refused = {"label_smoothing": "neither the sigmoid nor the IPO loss uses it"}
+
+    kind: Literal["dpo"]
+    beta: PositiveFloat = 0.1
+    """How strongly the model is held to its starting point."""
+    loss_type: Literal["sigmoid", "ipo"] = "sigmoid"
+
+    @model_validator(mode="after")
+    def _no_smoothing(self) -> Self:
+        if self.train.label_smoothing_factor:
+            raise ValueError("DPO would ignore `train.label_smoothing_factor`")
+        return self
+
+
+class Supervised(Trained):
+    """A stage whose stock engine is the plain `Trainer`."""
+
+    engine: Literal["auto", "packed", "trainer"] = "auto"
+    segment_words: bool | None = None
+    """Join the syllables of Vietnamese words with pyvi. Default: as the model expects."""
+
+
+class Mlm(Supervised):
+    """Masked language modelling."""
+
+    kind: Literal["mlm"]
+    mlm_probability: Annotated[float, Field(gt=0, le=1)] = 0.15
+    """The share of tokens to predict."""
+
+
+class Classification(Supervised):
+    """One label for a text or a pair of texts."""
+
+    kind: Literal["classification"]
+    class_weights: Literal["balanced"] | dict[str, PositiveFloat] | None = Field(None, union_mode="left_to_right")
+    """`balanced`, or label: weight."""
+
+    @model_validator(mode="after")
+    def _one_reweighting(self) -> Self:
+        if self.class_weights and self.train.label_smoothing_factor:
+            raise ValueError("use `class_weights` or `train.label_smoothing_factor`, not both")
+        return self
+
+
+class Tagging(Supervised):
+    """One label for each word."""
+
+    kind: Literal["tagging"]
+
+
+class Translation(Supervised):
+    """A target text for a source text."""
+
+    kind: Literal["translation"]
+    prefix: str | None = None
+    """Words to put before each source, such as T5's `translate English to German: `. Saved with the model."""
+
+
+class Tokenizer(Section):
+    """A new tokenizer."""
+
+    kind: Literal["tokenizer"]
+    data: Sources
+    algorithm: Literal["bpe", "wordpiece", "wordlevel"] = "bpe"
+    vocab_size: Annotated[int, Field(gt=0, le=2_000_000)] = 16_000
+    """The most tokens to learn."""
+    lowercase: bool = False
+    special_tokens: bool = True
+    """Whether to have padding, start, end, mask and unknown tokens."""
+
+
+class Merge(Section):
+    """A LoRA adapter added into its base model."""
+
+    kind: Literal["merge"]
+    model: str
+    revision: str | None = None
+    precision: Precision = "auto"
+    """The dtype to save in. Default: the base model's."""
+
+
+Stage = Tokenizer | Mlm | Classification | Tagging | Translation | Sft | Dpo | Merge
+KINDS = ("tokenizer", "mlm", "classification", "tagging", "translation", "sft", "dpo", "merge")
+
+
+def _known_kind(stage: Any) -> Any:
+    if isinstance(stage, dict) and stage.get("kind") not in KINDS:
+        raise ValueError(unknown("kind", stage["kind"], KINDS) if "kind" in stage else "`kind` is missing")
+    return stage
+
+
+def starts_from(stage: Stage | Trained) -> str | None:
+    """The model that a stage starts from; with fresh weights, the one whose tokenizer it takes."""
+    if isinstance(stage, Tokenizer):
+        return None
+    return stage.model.tokenizer if isinstance(stage.model, Fresh) else stage.model
+
+
+def upstream(stage: Stage | Trained) -> str | None:
+    """The name of the earlier stage that this one builds on."""
+    start = starts_from(stage) or ""
+    return start.removeprefix(STAGE_PREFIX) if start.startswith(STAGE_PREFIX) else None
+
+
+class Recipe(Section):
+    """Stages, run in order."""
+
+    name: Annotated[str, Field(pattern=r"^\w[\w. -]{0,99}$")]
+    """Names the default run folder. Default: the file's name."""
+    description: str = ""
+    seed: Seed = 42
+    stages: dict[str, Annotated[Stage, Field(discriminator="kind"), BeforeValidator(_known_kind)]] = Field(min_length=1)
+
+    @model_validator(mode="after")
+    def _chained(self) -> Self:
+        earlier: list[str] = []
+        for name, stage in self.stages.items():
+            # A stage's name becomes a folder's, also on file systems that ignore case.
+            if not re.fullmatch(r"\w[\w-]{0,99}", name) or name.casefold() in map(str.casefold, earlier):
+                raise ValueError(f"stage name '{name}' must be unique and made of letters, digits, - and _")
+            if (source := upstream(stage)) is not None:
+                if source in self.stages and source not in earlier:
+                    raise ValueError(f"{name}: stage '{source}' must come before the stage that uses it")
+                if source not in earlier:
+                    raise ValueError(f"{name}: {unknown('stage', source, earlier)}")
+                if problem := _mismatch(stage, self.stages[source]):
+                    raise ValueError(f"{name}: stage '{source}' {problem}")
+            earlier.append(name)
+        return self
+
+
+def _mismatch(stage: Stage, source: Stage) -> str | None:
+    if isinstance(stage, Trained) and isinstance(stage.model, Fresh):
+        return None
+    if isinstance(source, Tokenizer):
+        return "has no weights; write `model: {type: ..., tokenizer: stage:NAME}`"
+    if isinstance(stage, Merge) and not getattr(source, "lora", None):
+        return "has no `lora`, so there is nothing to merge"
+    return None

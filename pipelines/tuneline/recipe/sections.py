@@ -1,0 +1,163 @@
+"""The blocks that stages share: `data`, `train`, `lora` and a model with fresh weights."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from tuneline.errors import unknown
+
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+
+
+def as_list(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+class Section(BaseModel):
+    """A mapping in a recipe. It refuses the keys it does not know, so that no setting is ever ignored."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+    refused: ClassVar[dict[str, str]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, fields: Any) -> Any:
+        for key in fields if isinstance(fields, dict) else ():
+            if key in cls.refused:
+                raise ValueError(f"'{key}' cannot be set: {cls.refused[key]}")
+            if key not in cls.model_fields:
+                raise ValueError(unknown("key", key, cls.model_fields))
+        return fields
+
+    def given(self) -> dict[str, Any]:
+        """The fields that the recipe sets."""
+        return self.model_dump(mode="json", exclude_unset=True)
+
+
+class Data(Section):
+    """Where a stage's rows come from."""
+
+    source: Annotated[list[str], BeforeValidator(as_list, json_schema_input_type=str | list[str]), Field(min_length=1)]
+    """A Hub id, a folder, a file or `sample:NAME`; a list mixes them."""
+    eval_source: str | None = None
+    """Where the scored rows come from, if not from `source`."""
+    name: str | None = None
+    """The configuration of a Hub data set, or a subfolder of a folder."""
+    revision: str | dict[str, str] | None = None
+    """The branch, tag or commit of a Hub `source`; or Hub id: revision, which also reaches `eval_source`."""
+    split: str = "train"
+    """The split to train on."""
+    eval_split: str | None = None
+    """The split to score. Default: `test`, else `validation`, else a part cut from `split`."""
+    columns: dict[str, str] = {}
+    """Role: column, for columns with other names than the usual ones."""
+    limit: PositiveInt | None = None
+    """Train on a seeded random sample of this many rows."""
+    eval_limit: PositiveInt | None = None
+    """Score a seeded random sample of this many rows."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_source(cls, fields: Any) -> Any:
+        return {"source": fields} if isinstance(fields, str) else fields
+
+
+class Fresh(Section):
+    """A model with newly drawn weights."""
+
+    type: str
+    """A transformers model type such as `bert`, or `tuneline`."""
+    tokenizer: str
+    """A Hub id, a folder or `stage:NAME`."""
+    config: dict[str, Any] = {}
+    """Fields of that type's configuration class."""
+
+
+class Lora(Section):
+    """Fields of `peft.LoraConfig`: those that leave the base model as it is and import no code."""
+
+    refused = {"task_type": "it follows from the stage's kind"}
+
+    r: PositiveInt = 8
+    lora_alpha: PositiveInt | PositiveFloat = 8
+    lora_dropout: Fraction = 0.0
+    target_modules: str | list[str] | None = None
+    exclude_modules: str | list[str] | None = None
+    modules_to_save: list[str] | None = None
+    layers_to_transform: int | list[int] | None = None
+    layers_pattern: str | list[str] | None = None
+    rank_pattern: dict[str, PositiveInt] = {}
+    alpha_pattern: dict[str, PositiveFloat] = {}
+    bias: Literal["none", "all", "lora_only"] = "none"
+    init_lora_weights: bool | Literal["gaussian", "orthogonal"] = True
+    use_rslora: bool = False
+    use_dora: bool = False
+
+
+def _because(reason: str, keys: str) -> dict[str, str]:
+    return dict.fromkeys(keys.split(), reason)
+
+
+class Train(Section):
+    """Fields of `transformers.TrainingArguments`, with its defaults: those that every engine honours safely."""
+
+    refused = {
+        "warmup_ratio": "give `warmup_steps` a fraction below 1",
+        "gradient_checkpointing": "it is now called `activation_checkpointing`",
+        "group_by_length": "packed batches have no padding for it to save",
+        **_because("use the stage's `precision`", "bf16 fp16 bf16_full_eval fp16_full_eval"),
+        **_because("use `--out`", "output_dir overwrite_output_dir logging_dir"),
+        **_because("use `tuneline push`", "push_to_hub hub_token hub_model_id hub_private_repo hub_strategy"),
+        **_because("a recipe sends nothing anywhere", "report_to trackio_space_id"),
+        **_because("use a launch config; `tuneline recipes` lists them", "deepspeed fsdp fsdp_config use_cpu"),
+        **_because("the same command resumes by itself", "resume_from_checkpoint save_only_model ignore_data_skip"),
+        **_because("checkpoints are saved by time, and every `save_steps` steps", "save_strategy"),
+        **_because("batches are sized to fit", "auto_find_batch_size per_device_eval_batch_size"),
+        **_because("batches are built in the training process", "dataloader_num_workers dataloader_pin_memory"),
+        **_because(
+            "held-out rows are scored before and after training, and nothing is selected on them",
+            "eval_strategy evaluation_strategy eval_steps load_best_model_at_end metric_for_best_model",
+        ),
+    }
+
+    per_device_train_batch_size: PositiveInt = 8
+    gradient_accumulation_steps: PositiveInt = 1
+    num_train_epochs: PositiveFloat = 3.0
+    max_steps: PositiveInt | Literal[-1] = -1
+    learning_rate: NonNegativeFloat = 5e-5
+    lr_scheduler_type: str = "linear"
+    lr_scheduler_kwargs: dict[str, Any] | None = None
+    warmup_steps: NonNegativeFloat = 0
+    optim: str = "adamw_torch_fused"
+    optim_args: str | None = None
+    weight_decay: NonNegativeFloat = 0.0
+    adam_beta1: Fraction = 0.9
+    adam_beta2: Fraction = 0.999
+    adam_epsilon: PositiveFloat = 1e-8
+    max_grad_norm: NonNegativeFloat = 1.0
+    label_smoothing_factor: Fraction = 0.0
+    neftune_noise_alpha: PositiveFloat | None = None
+    activation_checkpointing: bool | None = None
+    torch_compile: bool | None = None
+    tf32: bool | None = None
+    full_determinism: bool = False
+    seed: Seed | None = None
+    data_seed: Seed | None = None
+    train_sampling_strategy: Literal["random", "sequential"] = "random"
+    dataloader_drop_last: bool = False
+    ddp_find_unused_parameters: bool | None = None
+    ddp_bucket_cap_mb: NonNegativeInt | None = None
+    logging_steps: PositiveFloat | None = None
+    save_steps: PositiveFloat | None = None
+    save_total_limit: PositiveInt = 1

@@ -1,0 +1,62 @@
+"""One label for a text or a pair of texts."""
+
+import numpy as np
+
+from tuneline.data.examples import Encoded
+from tuneline.data.passages import encode_texts
+from tuneline.data.shapes import Row, texts_in
+from tuneline.engine.losses import CrossEntropy
+from tuneline.engine.scorer import Scorer
+from tuneline.errors import UserError, unknown
+from tuneline.evaluation.baselines import tfidf_predictions
+from tuneline.evaluation.classes import class_scores
+from tuneline.evaluation.intervals import Scores, means
+from tuneline.stages.labelled import LabelledStage
+
+_MISTAKES_SHOWN, _CHARACTERS_SHOWN = 10, 600
+
+
+class Classification(LabelledStage):
+    head = "sequence"
+
+    def encode(self, rows: list[Row]) -> list[Encoded]:
+        return encode_texts(rows, self.tokenizer, self.max_length, self.label_ids)
+
+    def objective(self) -> CrossEntropy:
+        counts, weights = self.rows.facts["train"]["labels"], self.spec.class_weights or {}
+        if weights == "balanced":
+            weights = {label: sum(counts.values()) / (len(counts) * count) for label, count in counts.items()}
+        for label in weights.keys() - set(self.labels):
+            raise UserError(f"class_weights: {unknown('label', label, self.labels)}")
+        table = tuple(weights.get(label, 1.0) for label in self.labels) if weights else ()
+        return CrossEntropy(self.spec.train.label_smoothing_factor, table)
+
+    def score(self, scorer: Scorer, before: Scores | None) -> Scores:
+        log_probs, predicted = map(np.concatenate, self.judge(scorer))
+        rows, true = self.scored_rows(), self._true()
+        worst = [at for at in np.argsort(log_probs, kind="stable") if predicted[at] != true[at]][:_MISTAKES_SHOWN]
+        mistakes = [
+            {
+                "text": _joined(rows[at])[:_CHARACTERS_SHOWN],
+                "label": self.labels[true[at]],
+                "prediction": self.labels[predicted[at]],
+                "label_probability": float(np.exp(log_probs[at])),
+            }
+            for at in worst
+        ]
+        return (
+            means(loss=-log_probs) | class_scores(predicted, true, self.labels) | Scores(details={"mistakes": mistakes})
+        )
+
+    def baseline(self) -> tuple[str, Scores]:
+        labels = [example.labels[0] for example in self.train_examples]
+        texts, scored = map(_joined, self.rows.read("train")), map(_joined, self.scored_rows())
+        predicted = tfidf_predictions(texts, labels, scored, self.objective().class_weights)
+        return "TF-IDF", class_scores(predicted, self._true(), self.labels)
+
+    def _true(self) -> np.ndarray:
+        return np.array([example.labels[0] for example in self.eval_examples])
+
+
+def _joined(row: Row) -> str:
+    return "\n".join(texts_in(row))

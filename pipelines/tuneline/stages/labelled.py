@@ -1,0 +1,51 @@
+"""What classification and tagging share: one numbering of the labels, saved with the model."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from tuneline.data.labels import match_labels
+from tuneline.engine.head import pick
+from tuneline.engine.scorer import Scorer
+from tuneline.errors import UserError
+from tuneline.models.describe import model_labels
+from tuneline.stages.base import Job
+from tuneline.stages.trained import TrainedStage
+
+
+class LabelledStage(TrainedStage):
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        facts, known = self.rows.facts, model_labels(self.config)
+        if not job.scoring_only:
+            _require_learnable(facts)
+        # A model that already has these labels keeps its numbering, and with it what its head has learned.
+        self.labels = known if job.scoring_only or set(facts["labels"]) <= set(known) else facts["labels"]
+
+    @cached_property
+    def label_ids(self) -> dict[str, int]:
+        return match_labels(self.rows.facts["labels"], self.rows.facts["class_names"], self.labels)
+
+    def adapt(self, model: Any) -> None:
+        if getattr(model.config, "pad_token_id", None) is None:  # a decoder finds the end of a text by it
+            model.config.pad_token_id = self.tokenizer.pad_token_id
+
+    def judge(self, scorer: Scorer) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """For each held-out example, the true labels' log-probabilities and the predicted labels."""
+        outputs = scorer.outputs(
+            self.eval_examples, lambda logits, true: torch.stack([pick(logits, true), logits.argmax(-1)], 1)
+        )
+        return [part[:, 0] for part in outputs], [part[:, 1].astype(int) for part in outputs]
+
+
+def _require_learnable(facts: dict[str, Any]) -> None:
+    trained = facts["train"]["labels"]
+    if len(trained) == 1:
+        raise UserError(f"every training row has the label '{next(iter(trained))}'; at least two are needed")
+    if trained and (strangers := [label for label in facts["eval"]["labels"] if label not in trained]):
+        raise UserError(
+            f"the scored rows have the label {', '.join(map(repr, strangers[:10]))}, which no training row has; "
+            f"those have: {', '.join(list(trained)[:20])}"
+        )

@@ -1,0 +1,57 @@
+"""A new tokenizer, learned from the stage's training rows."""
+
+import shutil
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tuneline import processes, storage
+from tuneline.data.rows import Rows, load_rows
+from tuneline.data.vocabulary import learn_tokenizer
+from tuneline.errors import UserError
+from tuneline.models.describe import load_tokenizer
+from tuneline.models.locate import Location, write_notes
+from tuneline.stages.base import Stage
+
+
+class Tokenizer(Stage):
+    @cached_property
+    def rows(self) -> Rows:
+        return processes.once(lambda: load_rows("tokenizer", self.job.sources, self.job.seed, ("train",)))
+
+    @cached_property
+    def learned(self) -> Path:
+        """In the cache, so that `plan` can count the later stages' tokens and `run` need not learn it again."""
+        rows = self.rows
+
+        def texts() -> Iterator[str]:
+            return (row["text"] for row in rows.read("train"))
+
+        def fill(folder: Path) -> None:
+            if next(texts(), None) is None:
+                raise UserError("no rows are left to train on: all are empty")
+            learn_tokenizer(texts, self.spec).save_pretrained(folder)
+
+        return processes.once(
+            lambda: storage.cached("tokenizers", [rows.folder.name, self.spec.model_dump(exclude={"data"})], fill)
+        )
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return load_tokenizer(Location(str(self.learned)))
+
+    def plan(self) -> dict[str, Any]:
+        counts = {}
+        for side in ("train", "eval"):
+            rows, dropped = (self.rows.facts[side][name] for name in ("rows", "dropped"))
+            counts[side] = {"rows": rows, "kept": rows - sum(dropped.values()), "dropped": dropped, "truncated": 0}
+        return {"data": counts, "vocab_size": len(self.tokenizer)}
+
+    def run(self, model_folder: Path, checkpoints: Path) -> dict[str, Any]:
+        learned = self.learned
+        processes.once(
+            lambda: shutil.copytree(learned, model_folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
+        )
+        processes.once(lambda: write_notes(model_folder, None))
+        return self.plan()

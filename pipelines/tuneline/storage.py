@@ -1,0 +1,103 @@
+"""Files that are either whole or absent, content digests, and the cache."""
+
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from tuneline.errors import UserError, blame
+
+FORMAT = 1  # of everything that tuneline stores: run folders, lock files and the notes in a model folder
+_REHASH_BELOW = 2**23
+
+
+def write_text(path: Path, text: str) -> None:
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial.write_text(text, encoding="utf-8")
+    commit(partial, path)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=1, ensure_ascii=False) + "\n")
+
+
+def read_json(path: Path) -> Any:
+    with blame(str(path), json.JSONDecodeError, UnicodeDecodeError):
+        return readable(json.loads(path.read_text(encoding="utf-8")))
+
+
+def readable(document: Any) -> Any:
+    """Refuse a document from a later release, which this one could misread."""
+    if isinstance(document, dict) and isinstance(document.get("format"), int) and document["format"] > FORMAT:
+        raise UserError(f"it has format {document['format']} and this tuneline reads up to {FORMAT}; upgrade tuneline")
+    return document
+
+
+def commit(partial: Path, final: Path) -> None:
+    """Rename a finished file or folder into place, once its bytes are on the disk."""
+    for path in [partial, *partial.rglob("*")]:
+        if path.is_file():
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+    partial.replace(final)
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def digest_files(paths: Iterable[Path], root: Path) -> str:
+    return "sha256:" + digest({path.relative_to(root).as_posix(): digest_file(path) for path in paths})
+
+
+def digest_file(path: Path) -> str:
+    """The SHA-256 of a file. That of a large one is remembered until the file is written to."""
+
+    def read() -> str:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    stat = path.stat()
+    if stat.st_size < _REHASH_BELOW:
+        return read()
+    key = [stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
+    return read_json(cached("digests", key, lambda folder: write_json(folder / "sha256", read())) / "sha256")
+
+
+@cache
+def code_digest() -> str:
+    """Part of the key of prepared data, so that no release reads what other code prepared."""
+    package = Path(__file__).parent
+    ours = digest_files([*package.glob("data/*.py"), *package.glob("stages/*.py")], package)
+    return digest([ours, version("transformers"), version("tokenizers")])
+
+
+def cache_folder() -> Path:
+    from huggingface_hub.constants import HF_HOME
+
+    folder = Path(os.environ.get("TUNELINE_CACHE") or Path(HF_HOME) / "tuneline")
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def cached(shelf: str, key: Any, fill: Callable[[Path], None]) -> Path:
+    """The cache's folder for `key`, which `fill` writes the first time."""
+    folder = cache_folder() / shelf / digest(key)[:32]
+    if not folder.exists():
+        folder.parent.mkdir(exist_ok=True)
+        partial = Path(tempfile.mkdtemp(suffix=".partial", dir=folder.parent))
+        try:
+            fill(partial)
+            commit(partial, folder)
+        except OSError:
+            if not folder.exists():  # otherwise another run has just filled it
+                raise
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+    return folder

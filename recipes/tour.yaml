@@ -1,0 +1,43 @@
+description: Every kind of stage, on tiny models and shipped samples, with no network
+stages:
+  tokenizer:
+    kind: tokenizer
+    data: [sample:instructions, sample:reviews, sample:entities, sample:eng-spa]
+    vocab_size: 1000
+  mlm:
+    kind: mlm
+    model: &tiny
+      type: tuneline
+      tokenizer: stage:tokenizer
+      config: {hidden_size: 64, num_hidden_layers: 2, num_attention_heads: 2, intermediate_size: 128, max_position_embeddings: 128}
+    data: [sample:instructions, sample:reviews]
+    train: &quick {num_train_epochs: 8, per_device_train_batch_size: 16, learning_rate: 3e-3}
+  classify:
+    kind: classification
+    model: stage:mlm
+    data: sample:reviews
+    train: *quick
+  tag:
+    kind: tagging
+    model: stage:mlm
+    data: sample:entities
+    train: *quick
+  translate:
+    kind: translation
+    model: *tiny
+    data: sample:eng-spa
+    train: {<<: *quick, num_train_epochs: 30}
+  sft:
+    kind: sft
+    model: *tiny
+    data: sample:instructions
+    train: *quick
+  dpo:
+    kind: dpo
+    model: stage:sft
+    data: sample:preferences
+    lora: {r: 4}
+    train: {<<: *quick, num_train_epochs: 2}
+  merge:
+    kind: merge
+    model: stage:dpo

@@ -3,7 +3,7 @@
 import gc
 import os
 import platform
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -12,8 +12,10 @@ import torch
 from accelerate import PartialState
 from accelerate.utils import parse_flag_from_env
 
-from tuneline import processes
+from tuneline import allocator, processes
 from tuneline.errors import UserError
+
+allocator.ask_for_huge_pages()
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -73,8 +75,13 @@ def autocast(precision: str) -> AbstractContextManager[Any]:
     return torch.autocast(device().type, DTYPES[precision] if half else None, enabled=half)
 
 
+def reusing_memory() -> AbstractContextManager[Any]:
+    return allocator.reusing_memory() if device().type == "cpu" else nullcontext()
+
+
 def release_memory() -> None:
     gc.collect()
+    allocator.give_back()
     if device().type != "cpu":
         torch.get_device_module(device()).empty_cache()
 

@@ -57,7 +57,7 @@ def train(
         trainer.add_callback(callback)
     done = step_of(saved[-1]) if saved else 0
 
-    with ExitStack() as stack:
+    with hardware.reusing_memory(), ExitStack() as stack:
         if isinstance(trainer, PackedTrainer):
             stack.enter_context(trainer.packed.active())
             stack.callback(graphs.uncompile, model)

@@ -57,7 +57,7 @@ def continue_all(
         batch for _, same in groupby(order, limits.__getitem__) for batch in split(list(same), sizes, _BATCH_TOKENS)
     ]
     model.eval()
-    with torch.no_grad(), hardware.autocast(precision):
+    with torch.no_grad(), hardware.reusing_memory(), hardware.autocast(precision):
         return in_batches(batches, run, "generating")
 
 

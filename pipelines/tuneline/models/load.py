@@ -14,7 +14,7 @@ from tuneline import hardware
 from tuneline.errors import UserError, blame
 from tuneline.models.describe import AUTO_CLASSES, Head, head_of, load_config, model_labels
 from tuneline.models.locate import Location
-from tuneline.models.quantize import keep_trainable, quantization_config
+from tuneline.models.quantize import import_bitsandbytes, keep_trainable, quantization_config
 
 EARLIER = "earlier"  # peft's name for an adapter that was loaded, beside the "default" one that is trained
 _PURPOSES = {
@@ -139,6 +139,7 @@ def load_frozen(
 def attach(model: Any, adapter: Location) -> Any:
     from peft import PeftModel
 
+    import_bitsandbytes()
     if settings := adapter.read("generation_config.json"):  # where its replies end
         model.generation_config.update(
             **{name: settings[name] for name in ("eos_token_id", "pad_token_id") if name in settings}

@@ -14,6 +14,7 @@ from tuneline.errors import UserError, blame
 from tuneline.models.describe import TASK_TYPES, Head
 from tuneline.models.load import EARLIER, head_modules
 from tuneline.models.locate import Location
+from tuneline.models.quantize import import_bitsandbytes
 from tuneline.recipe.sections import Lora
 
 Weights = dict[str, torch.Tensor]
@@ -40,6 +41,7 @@ def add_lora(model: Any, lora: Lora, head: Head) -> Any:
     """A new trainable adapter. If `model` already has one, that stays active and frozen beneath it."""
     from peft import LoraConfig, PeftModel, get_peft_model
 
+    import_bitsandbytes()
     settings = lora.given()
     if head in ("sequence", "token"):
         settings["modules_to_save"] = [*(lora.modules_to_save or []), *head_modules(model)]

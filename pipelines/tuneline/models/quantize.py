@@ -1,5 +1,8 @@
 """Frozen weights in 4 or 8 bits, through bitsandbytes."""
 
+import logging
+import sys
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -7,8 +10,25 @@ from torch import nn
 from transformers import BitsAndBytesConfig
 
 
+def import_bitsandbytes() -> Any:
+    """On some CPUs importing it fetches a kernel from the Hub, which `keep_trainable` would then never use.
+
+    peft imports it for any adapter, so this comes first there too.
+    """
+    kernels = sys.modules.get("kernels")
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    try:
+        return import_module("bitsandbytes")
+    finally:
+        del sys.modules["kernels"]
+        if kernels:
+            sys.modules["kernels"] = kernels
+
+
 def quantization_config(quantization: str, dtype: torch.dtype, skip: list[str]) -> Any:
     """NF4 with double quantization, as in QLoRA, or LLM.int8. `skip` names the modules of the head."""
+    import_bitsandbytes()
     if quantization == "8bit":
         # Without outlier columns, which are chosen by batch, a row's result does not depend on its batch mates.
         return BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=0.0, llm_int8_skip_modules=skip)
@@ -30,8 +50,7 @@ def keep_trainable(model: nn.Module) -> None:
 
 def dequantized(layer: Any) -> torch.Tensor | None:
     """The fp32 weight [out, in] that a quantized layer computes with; None for any other layer."""
-    import bitsandbytes as bnb
-
+    bnb = import_bitsandbytes()
     if isinstance(layer, bnb.nn.Linear4bit):
         return bnb.functional.dequantize_4bit(layer.weight.data, layer.weight.quant_state).float().cpu()
     if isinstance(layer, bnb.nn.Linear8bitLt):

@@ -1,0 +1,56 @@
+"""The set-ups that are timed, and the stock settings that each is timed against."""
+
+from dataclasses import dataclass, field
+
+HUB_DATA = {
+    "alpaca": {"source": "tatsu-lab/alpaca"},
+    "hh-rlhf": {"source": "Anthropic/hh-rlhf"},
+    "imdb": {"source": "stanfordnlp/imdb"},
+    "wikitext-2": {"source": "Salesforce/wikitext", "name": "wikitext-2-raw-v1"},
+}
+GPT2, MISTRAL = "openai-community/gpt2", "mistralai/Mistral-7B-v0.3"
+SMALL_BERT = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 512, "max_position_embeddings": 128}
+LORA = {"lora": {"r": 16, "target_modules": "all-linear"}}
+
+
+@dataclass(frozen=True)
+class Case:
+    kind: str
+    model: str  # whose configuration and tokenizer the random weights have
+    data: str
+    batch: int
+    max_length: int
+    cpu_steps: int = 0  # 0 where it takes a GPU
+    config: dict = field(default_factory=dict)
+    stage: dict = field(default_factory=dict)
+
+
+CASES = {
+    "sft-gpt2": Case("sft", GPT2, "alpaca", 4, 512, cpu_steps=20),
+    "sft-gpt2-32": Case("sft", GPT2, "alpaca", 32, 512),
+    "dpo-gpt2": Case("dpo", GPT2, "hh-rlhf", 4, 512, cpu_steps=8),
+    "distilbert": Case("classification", "distilbert/distilbert-base-uncased", "imdb", 16, 256, cpu_steps=10),
+    "mlm-bert": Case("mlm", "google-bert/bert-base-uncased", "wikitext-2", 16, 128, cpu_steps=60, config=SMALL_BERT),
+    "sft-mistral-lora": Case("sft", MISTRAL, "alpaca", 16, 512, stage=LORA),
+    "dpo-mistral-lora": Case("dpo", MISTRAL, "hh-rlhf", 8, 512, stage=LORA),
+    "sft-mistral-qlora": Case("sft", MISTRAL, "alpaca", 16, 512, stage=LORA | {"quantization": "4bit"}),
+}
+
+# Arguments for the stock trainer. All but `default` turn off the activation checkpointing that TRL turns on.
+_PLAIN = {"activation_checkpointing": False}
+SETTINGS = {
+    "default": {},
+    "stock": _PLAIN,
+    "tight": _PLAIN | {"pad_to_multiple_of": None},  # TRL otherwise pads to a multiple of 128
+    "grouped": _PLAIN | {"pad_to_multiple_of": None, "train_sampling_strategy": "group_by_length"},
+    "no-cudnn": _PLAIN,
+    "liger": _PLAIN | {"use_liger_kernel": True},
+    "compiled": _PLAIN | {"torch_compile": True},
+    "padding-free": _PLAIN | {"padding_free": True},
+}
+
+
+def settings_for(case: Case, on_gpu: bool) -> list[str]:
+    names = list(SETTINGS) if on_gpu else ["stock", "tight", "grouped"]
+    without = {"sft": [], "dpo": ["padding-free"]}.get(case.kind, ["default", "tight", "padding-free", "liger"])
+    return [name for name in names if name not in without]

@@ -1,0 +1,106 @@
+"""One timed training run, in a process of its own: `contender.py RECIPE SETTING`. Prints its figures as JSON."""
+
+import json
+import sys
+import tempfile
+import time
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+import transformers
+from cases import SETTINGS
+
+from tuneline import hardware, stages
+from tuneline.recipe.load import load_recipe
+from tuneline.runner.survey import survey
+
+
+class Clock(transformers.TrainerCallback):
+    """Times the steps after the first `skipped`."""
+
+    def __init__(self, skipped):
+        self.skipped, self.marks, self.extra = skipped, [], 0.0
+
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step in (self.skipped, state.max_steps):
+            if torch.cuda.is_available():
+                torch.cuda.synchronize()
+            self.marks.append(time.perf_counter())
+
+    def milliseconds(self, steps):
+        return 1000 * ((self.marks[1] - self.marks[0]) / (steps - self.skipped) + self.extra / steps)
+
+
+def ours(stage, clock, folder):
+    from tuneline.engine import training
+    from tuneline.engine.checkpoints import Checkpoints
+
+    def timed_reference(*arguments, score=training._reference_scores):
+        started = time.perf_counter()
+        scores = score(*arguments)
+        clock.extra = time.perf_counter() - started
+        return scores
+
+    scorer = stage.scorer(stage.start.build())
+    with patch.object(training, "_reference_scores", timed_reference):
+        steps = stage.steps(scorer.layout)
+        result = training.train(scorer, stage.tokenizer, steps, stage.spec, stage.job.seed, Checkpoints(folder), (clock,))
+    return result.report["history"]
+
+
+def stock(stage, clock, folder, setting):
+    """The stock trainers as their documentation uses them, on the same token ids in the same order."""
+    import datasets
+    import peft
+    import trl
+
+    from tuneline.engine.stock import trl_row
+    from tuneline.models.quantize import quantization_config
+
+    spec, tokenizer = stage.spec, stage.tokenizer
+    torch.backends.cuda.enable_cudnn_sdp(setting != "no-cudnn")
+    options = {"use_kernels": False, "dtype": hardware.DTYPES[stage.precision if spec.lora else "fp32"]}
+    if spec.quantization:
+        options["quantization_config"] = quantization_config(spec.quantization, options["dtype"], ["lm_head"])
+    arguments = spec.train.given() | SETTINGS[setting]
+    arguments |= {"output_dir": str(folder), "save_strategy": "no", "disable_tqdm": True, "seed": stage.job.seed}
+    arguments |= {"bf16": stage.precision == "bf16", "use_cpu": not torch.cuda.is_available()}
+
+    if spec.kind in ("sft", "dpo"):
+        rows = [trl_row(example) | {"length": example.size("causal")} for example in stage.train_examples]
+        rows = datasets.Dataset.from_list([{key: value for key, value in row.items() if "ref_" not in key} for row in rows])
+        kind, config = (trl.SFTTrainer, trl.SFTConfig) if spec.kind == "sft" else (trl.DPOTrainer, trl.DPOConfig)
+        trainer = type("Pretokenized", (kind,), {"_prepare_dataset": lambda self, dataset, *_: dataset})(
+            spec.model,
+            args=config(max_length=None, model_init_kwargs=options, remove_unused_columns=False, **arguments),
+            train_dataset=rows,
+            processing_class=tokenizer,
+            peft_config=spec.lora and peft.LoraConfig(task_type="CAUSAL_LM", **spec.lora.given()),
+        )
+    else:
+        arguments.pop("pad_to_multiple_of", None)
+        masked = spec.kind == "mlm"
+        rows = [{"input_ids": example.input_ids.tolist()} | ({} if masked else {"labels": int(example.labels[0])}) for example in stage.train_examples]
+        auto = transformers.AutoModelForMaskedLM if masked else transformers.AutoModelForSequenceClassification
+        collator = transformers.DataCollatorForLanguageModeling if masked else transformers.DataCollatorWithPadding
+        model = auto.from_pretrained(spec.model, **options)
+        trainer = transformers.Trainer(model, transformers.TrainingArguments(**arguments), collator(tokenizer), rows)
+    trainer.add_callback(clock)
+    trainer.train()
+    return [entry for entry in trainer.state.log_history if "loss" in entry]
+
+
+def main(recipe, setting):
+    with tempfile.TemporaryDirectory() as scratch:
+        (found,) = survey(load_recipe(recipe), Path(scratch)).values()
+        stage = stages.create(found.job)
+        steps = stage.spec.train.max_steps
+        clock = Clock(max(2, steps // 10))
+        history = ours(stage, clock, Path(scratch)) if setting == "ours" else stock(stage, clock, Path(scratch), setting)
+    figures = {"step_ms": clock.milliseconds(steps), "peak_gib": hardware.peak_memory() / 2**30}
+    print(json.dumps(figures | {"loss": history[-1]["loss"], "precision": stage.precision}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,42 @@
+"""Keeping freed memory in the process, for work on a CPU.
+
+glibc hands each large block back to the system when it is freed, so every step would fault its gradients and logits in
+again, page by page. That can take a third of a step.
+"""
+
+import ctypes
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # mallopt's parameters
+_GLIBC = ctypes.CDLL(None) if platform.system() == "Linux" and hasattr(ctypes.CDLL(None), "gnu_get_libc_version") else None
+
+
+def ask_for_huge_pages() -> None:
+    """torch reads this at its first allocation. Its large blocks are then aligned alike, and so easier to reuse."""
+    if _GLIBC and Path("/sys/kernel/mm/transparent_hugepage").exists():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
+@contextmanager
+def reusing_memory() -> Iterator[None]:
+    if _GLIBC is None:
+        yield
+        return
+    _GLIBC.mallopt(_MMAP_MAX, 0)
+    _GLIBC.mallopt(_TRIM_THRESHOLD, -1)
+    try:
+        yield
+    finally:  # to where glibc's own adjustment would have ended
+        _GLIBC.mallopt(_MMAP_MAX, 2**16)
+        _GLIBC.mallopt(_MMAP_THRESHOLD, 2**25)
+        _GLIBC.mallopt(_TRIM_THRESHOLD, 2**26)
+        give_back()
+
+
+def give_back() -> None:
+    if _GLIBC:
+        _GLIBC.malloc_trim(0)

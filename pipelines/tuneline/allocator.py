@@ -12,7 +12,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # mallopt's parameters
-_GLIBC = ctypes.CDLL(None) if platform.system() == "Linux" and hasattr(ctypes.CDLL(None), "gnu_get_libc_version") else None
+_GLIBC = (
+    ctypes.CDLL(None) if platform.system() == "Linux" and hasattr(ctypes.CDLL(None), "gnu_get_libc_version") else None
+)
 
 
 def ask_for_huge_pages() -> None:

@@ -13,7 +13,7 @@ from accelerate import PartialState
 from accelerate.utils import parse_flag_from_env
 
 from tuneline import allocator, processes
-from tuneline.errors import UserError
+from tuneline.errors import UserError, unknown
 
 allocator.ask_for_huge_pages()
 
@@ -58,6 +58,8 @@ def device() -> torch.device:
 def resolve_precision(precision: str) -> str:
     """`auto` is what the launcher was asked for, else bf16 where the device does it natively, else fp32."""
     kind = device().type
+    if precision not in ("auto", *DTYPES):
+        raise UserError(unknown("precision", precision, ("auto", *DTYPES)))
     if precision == "auto" and os.environ.get("ACCELERATE_MIXED_PRECISION") in ("bf16", "fp16"):
         precision = os.environ["ACCELERATE_MIXED_PRECISION"]
     if precision == "fp16" and kind == "cpu":
@@ -68,6 +70,11 @@ def resolve_precision(precision: str) -> str:
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
     abilities = torch.cpu.get_capabilities() if kind == "cpu" else {}
     return "bf16" if abilities.get("avx512_bf16") or abilities.get("amx_bf16") else "fp32"
+
+
+def inference_precision(precision: str, stored: torch.dtype | None) -> str:
+    """For one prompt at a time `auto` keeps an fp32 model in fp32: bf16 would change its words and save no time."""
+    return "fp32" if precision == "auto" and stored in (None, torch.float32) else resolve_precision(precision)
 
 
 def autocast(precision: str) -> AbstractContextManager[Any]:

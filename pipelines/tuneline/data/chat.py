@@ -39,6 +39,12 @@ class ChatFormat:
         if not tokenizer.chat_template:
             tokenizer.chat_template = ("{{ bos_token }}" if self.bos else "") + _TEMPLATE
 
+    @property
+    def turn_marks(self) -> list[str]:
+        """The words with which a model that misses its end token goes on to speak for someone else."""
+        opening = self.prompt([{"role": "user", "content": "\0"}]).partition("\0")[0]
+        return ["\nHuman:", "\nAssistant:"] if "Human:" in opening else []
+
     def prompt(self, prompt: Prompt) -> str:
         """The text that the model continues."""
         if isinstance(prompt, str):

@@ -90,5 +90,10 @@ class Scorer:
         sizes = np.array([example.size(self.layout.head) for example in examples])
         batches = split(np.argsort(-sizes, kind="stable").tolist(), sizes, _BATCH_TOKENS)
         self.model.eval()
-        with torch.no_grad(), hardware.reusing_memory(), hardware.autocast(self.precision), self.packed.active() if self.packed else nullcontext():
+        with (
+            torch.no_grad(),
+            hardware.reusing_memory(),
+            hardware.autocast(self.precision),
+            self.packed.active() if self.packed else nullcontext(),
+        ):
             return in_batches(batches, run, "scoring")

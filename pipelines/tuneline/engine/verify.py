@@ -68,9 +68,9 @@ def fingerprint_logits(model: Any, layout: Layout, sample: Sequence[Example], pr
 
 
 def require_same_logits(
-    model: Any, layout: Layout, sample: Sequence[Example], expected: dict[str, Any], folder: Path
+    model: Any, layout: Layout, sample: Sequence[Example], expected: dict[str, Any], folder: Path, precision: str
 ) -> None:
-    actual = fingerprint_logits(model, layout, sample, expected["precision"])
+    actual = fingerprint_logits(model, layout, sample, precision)
     exact = actual["precision"] == expected["precision"] == "fp32"
     if problem := disagreement(torch.tensor(actual["values"]), torch.tensor(expected["values"]), exact):
         raise UserError(f"the model saved in {folder} does not give the logits that it gave before saving: {problem}")

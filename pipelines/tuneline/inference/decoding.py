@@ -1,6 +1,6 @@
 """Generating for many prompts at once. A prompt's result does not depend on its batch mates."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -30,9 +30,13 @@ def continue_all(
     limits: Sequence[int],
     stop_ids: Sequence[int],
     precision: str,
+    is_done: Callable[[list[int]], bool] | None = None,
     **options: Any,
 ) -> list[list[int]]:
-    """For each prompt, at most its limit of new tokens, up to and including the first stop token."""
+    """For each prompt, at most its limit of new tokens, up to and including the first stop token.
+
+    `is_done` can end a row sooner, given its new tokens.
+    """
     seq2seq = model.config.is_encoder_decoder
     limits = [room_after(model.config, len(prompt), limit) for prompt, limit in zip(prompts, limits, strict=True)]
     pad = stop_ids[0] if stop_ids else 0
@@ -42,12 +46,16 @@ def continue_all(
             return [[] for _ in batch]
         ids = rectangle([prompts[index] for index in batch], pad, left=not seq2seq).to(model.device)
         mask = rectangle([np.ones(len(prompts[index])) for index in batch], 0, left=not seq2seq).to(model.device)
-        settings = {
+        settings: dict[str, Any] = {
             "max_new_tokens": limit,
             "eos_token_id": list(stop_ids) or None,
             "pad_token_id": pad,
             "use_cache": True,
         }
+        if is_done:
+            settings["stopping_criteria"] = [
+                lambda rows, *_, **__: rows.new_tensor(list(map(is_done, rows[:, ids.shape[1] :].tolist()))).bool()
+            ]
         output = model.generate(input_ids=ids, attention_mask=mask, **GREEDY | settings | options)
         return [_until_stop(row, stop_ids) for row in output[:, 1 if seq2seq else ids.shape[1] :].tolist()]
 

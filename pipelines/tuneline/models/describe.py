@@ -155,3 +155,9 @@ def resolve_max_length(requested: int | None, config: Any, tokenizer: Any) -> in
 
 def model_labels(config: Any) -> list[str]:
     return [str(config.id2label[index]) for index in range(config.num_labels)]
+
+
+def trained_max_length(location: Location, config: Any, tokenizer: Any) -> int:
+    """The length that the model was trained and scored at, if tuneline made it; else all that it takes."""
+    recorded = [settings["max_length"] for settings in location.notes.get("scoring", {}).values()]
+    return recorded[0] if recorded else min(context_length(config) or 2**20, tokenizer.model_max_length)

@@ -58,6 +58,8 @@ def _with_labels(config: Any, labels: Sequence[str]) -> Any:
 def head_modules(model: Any) -> list[str]:
     """The names of the modules on top of the backbone that have weights."""
     inner = getattr(model.base_model, "pooler", None)
+    if model.base_model is model and model.get_output_embeddings() is None:
+        return ["pooler"]
     backbone = (model.base_model, *(getattr(model, name, None) for name in ("encoder", "decoder", "shared")))
     tops = [name for name, child in model.named_children() if child not in backbone and list(child.parameters())]
     return tops + (["pooler"] if inner is not None else [])
@@ -70,6 +72,7 @@ def load_weights(
     quantization: str | None = None,
     labels: Sequence[str] = (),
     new_head: bool = False,
+    spread: bool = False,
 ) -> Any:
     """A full model. Unless `new_head` allows it, a head that the files lack is refused and not drawn at random."""
     config = load_config(location)
@@ -81,6 +84,8 @@ def load_weights(
             "quantization_config": quantization_config(quantization, compute, heads),
             "device_map": {"": hardware.device()},
         }
+    if spread and hardware.device().type == "cuda":  # over every GPU, and what is left over on the CPU
+        options["device_map"] = "auto"
     with blame(location.name, OSError, SafetensorError):
         model, report = AUTO_CLASSES[head].from_pretrained(
             location.name, ignore_mismatched_sizes=True, output_loading_info=True, **location.options, **options
@@ -115,23 +120,18 @@ def load_frozen(
     precision: str,
     quantization: str | None = None,
     labels: Sequence[str] = (),
-    new_head: bool = False,
+    spread: bool = False,
 ) -> Any:
-    """A model for inference or to put LoRA on, with its adapter attached if it is one, in as little memory as is exact."""
+    """A model for inference or to put LoRA on, with its adapter attached if it is one. `labels` allow a new head."""
     base = location.base()
     recorded = location.notes.get("quantization") if base else None
     if recorded and quantization and recorded != quantization:
         raise UserError(f"{location.name} was trained on a {recorded} base, so it cannot run on a {quantization} one")
-    quantization = recorded or quantization
     half = hardware.DTYPES[precision]
     dtype = half if load_config(location).dtype == half else torch.float32
+    adapter_has_head = base is not None and head in ("sequence", "token") and head == head_of(location)
     model = load_weights(
-        base or location,
-        head,
-        dtype,
-        quantization,
-        labels,
-        new_head or (base is not None and head == head_of(location) and head in ("sequence", "token")),
+        base or location, head, dtype, recorded or quantization, labels, bool(labels) or adapter_has_head, spread
     )
     return attach(model, location) if base else model
 
@@ -158,10 +158,13 @@ def halve_frozen_layers(model: Any, precision: str) -> None:
 
 
 def place(model: Any) -> Any:
-    return model if getattr(model, "is_quantized", False) else model.to(hardware.device())
+    placed = getattr(model, "is_quantized", False) or getattr(model, "hf_device_map", None)
+    return model if placed else model.to(hardware.device())
 
 
-def load_for_inference(location: Location, head: Head, precision: str, quantization: str | None = None) -> Any:
-    model = load_frozen(location, head, precision, quantization)
+def load_for_inference(
+    location: Location, head: Head, precision: str, quantization: str | None = None, spread: bool = False
+) -> Any:
+    model = load_frozen(location, head, precision, quantization, spread=spread)
     halve_frozen_layers(model, precision)
     return place(model).eval()

@@ -12,6 +12,7 @@ from tuneline.errors import UserError
 from tuneline.recipe.load import anchor
 
 NOTES = "tuneline.json"  # what a model folder must remember and no stock file holds
+LOCK = "recipe.lock.yaml"
 ADAPTER_CONFIG = "adapter_config.json"
 _CONTENTS = {".safetensors", ".bin", ".json", ".txt", ".model", ".codes", ".jinja", ".py", ".spm"}
 

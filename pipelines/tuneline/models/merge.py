@@ -1,14 +1,15 @@
 """Adding an adapter into its base, a layer at a time, so that a 7B model is never whole in fp32."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from tuneline.models.describe import Head, head_of
+from tuneline.models.describe import Head, head_of, load_config, load_tokenizer
 from tuneline.models.load import attach, load_weights
-from tuneline.models.locate import Location
+from tuneline.models.locate import Location, write_notes
 from tuneline.models.quantize import dequantized
 
 
@@ -68,3 +69,16 @@ def load_merged(location: Location, head: Head, dtype: Any, labels: Sequence[str
     model = load_weights(base, head, dtype, labels=labels, new_head=new_head)
     model.base_model.load_state_dict(merged.base_model.state_dict(), strict=False)
     return model
+
+
+def save_merged(adapter: Location, folder: Path, dtype: torch.dtype | None = None) -> None:
+    """A whole model folder, by default in the base's stored dtype."""
+    head, stored = head_of(adapter), load_config(adapter).dtype or torch.float32
+    dtype = dtype or stored
+    # Loading in the wider of the two dtypes keeps the sum from being rounded twice.
+    model = load_merged(adapter, head, max(dtype, stored, key=lambda option: option.itemsize))
+    model.to(dtype).save_pretrained(folder, max_shard_size="2GB")
+    load_tokenizer(adapter).save_pretrained(folder)
+    write_notes(
+        folder, None, head=head, **{key: adapter.notes[key] for key in ("start", "scoring") if key in adapter.notes}
+    )

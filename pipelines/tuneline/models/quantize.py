@@ -9,6 +9,14 @@ import torch
 from torch import nn
 from transformers import BitsAndBytesConfig
 
+from tuneline.errors import UserError, unknown
+
+SETTINGS: dict[str, dict[str, Any]] = {
+    "4bit": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},  # as in QLoRA
+    # Without outlier columns, which are chosen by batch, a row's result does not depend on its batch mates.
+    "8bit": {"load_in_8bit": True, "llm_int8_threshold": 0.0},
+}
+
 
 def import_bitsandbytes() -> Any:
     """On some CPUs importing it fetches a kernel from the Hub, which `keep_trainable` would then never use.
@@ -27,18 +35,11 @@ def import_bitsandbytes() -> Any:
 
 
 def quantization_config(quantization: str, dtype: torch.dtype, skip: list[str]) -> Any:
-    """NF4 with double quantization, as in QLoRA, or LLM.int8. `skip` names the modules of the head."""
+    """`skip` names the modules of the head."""
+    if quantization not in SETTINGS:
+        raise UserError(unknown("quantization", quantization, SETTINGS))
     import_bitsandbytes()
-    if quantization == "8bit":
-        # Without outlier columns, which are chosen by batch, a row's result does not depend on its batch mates.
-        return BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=0.0, llm_int8_skip_modules=skip)
-    return BitsAndBytesConfig(
-        load_in_4bit=True,
-        bnb_4bit_quant_type="nf4",
-        bnb_4bit_use_double_quant=True,
-        bnb_4bit_compute_dtype=dtype,
-        llm_int8_skip_modules=skip,
-    )
+    return BitsAndBytesConfig(**SETTINGS[quantization], bnb_4bit_compute_dtype=dtype, llm_int8_skip_modules=skip)
 
 
 def keep_trainable(model: nn.Module) -> None:

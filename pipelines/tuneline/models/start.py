@@ -75,7 +75,7 @@ class Start:
             if self.quantization:
                 raise UserError(f"{location.name} is an adapter; put a `merge` stage before a quantized classifier")
             return self._plain(location, torch.float32)
-        return load.load_frozen(location, self.head, self.precision, self.quantization, self.labels, bool(self.labels))
+        return load.load_frozen(location, self.head, self.precision, self.quantization, self.labels)
 
     def save(self, model: Any, weights: Weights, folder: Path) -> dict[str, Any]:
         """Write the trained `weights` of `model`, and return what the folder's notes must say about them."""

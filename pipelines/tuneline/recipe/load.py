@@ -1,7 +1,7 @@
 """From a file and `--set` overrides to a checked `Recipe` whose local paths are absolute."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -67,12 +67,17 @@ def anchor(place: str | Path, folder: Path) -> str:
     return name if on_hub else str(path.resolve())
 
 
-def _anchored(value: Any, folder: Path) -> Any:
+def map_places(value: Any, change: Callable[[str], str]) -> Any:
+    """A stage, or a part of one, with `change` applied to each name of a model or a source."""
     if isinstance(value, dict):
-        return {key: _anchored(item, folder) if key in _PLACES else item for key, item in value.items()}
+        return {key: map_places(item, change) if key in _PLACES else item for key, item in value.items()}
     if isinstance(value, list):
-        return [_anchored(item, folder) for item in value]
-    return anchor(value, folder) if isinstance(value, str) and value else value
+        return [map_places(item, change) for item in value]
+    return change(value) if isinstance(value, str) and value else value
+
+
+def _anchored(value: Any, folder: Path) -> Any:
+    return map_places(value, lambda place: anchor(place, folder))
 
 
 def _overridden(document: dict[str, Any], override: str) -> dict[str, Any]:

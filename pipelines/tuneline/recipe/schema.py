@@ -181,6 +181,11 @@ class Recipe(Section):
     name: Annotated[str, Field(pattern=r"^\w[\w. -]{0,99}$")]
     """Names the default run folder. Default: the file's name."""
     description: str = ""
+    language: Annotated[
+        list[Annotated[str, Field(pattern=r"^[a-z]{2,3}$")]],
+        BeforeValidator(as_list, json_schema_input_type=str | list[str]),
+    ] = []
+    """ISO 639 codes, for the model cards."""
     seed: Seed = 42
     stages: dict[str, Annotated[Stage, Field(discriminator="kind"), BeforeValidator(_known_kind)]] = Field(min_length=1)
 

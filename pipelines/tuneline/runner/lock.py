@@ -8,11 +8,12 @@ from platform import python_version
 from typing import Any
 
 from tuneline import storage
+from tuneline.models.locate import LOCK
 from tuneline.recipe import documents
-from tuneline.recipe.schema import Recipe, upstream
+from tuneline.recipe.load import map_places
+from tuneline.recipe.schema import STAGE_PREFIX, Recipe, upstream
 from tuneline.runner.survey import Prospect
 
-LOCK = "recipe.lock.yaml"
 _LIBRARIES = (
     "tuneline",
     "torch",
@@ -58,11 +59,35 @@ def build_lock(recipe: Recipe, done: Mapping[str, Prospect], metrics: Mapping[st
             data["revision"] = {place.source: place.revision for place in source.places if place.revision}
         resolved[name] = spec
         kept = {
-            key: result[key] for key in ("engine", "precision", "hardware", "versions", "intervals") if key in result
+            key: result[key]
+            for key in ("engine", "precision", "hardware", "versions", "before", "intervals")
+            if key in result
         }
+        if "baseline" in result:
+            kept["baseline"] = {key: result["baseline"][key] for key in ("name", "metrics")}
         results[name] = {"inputs": inputs_of(found), "metrics": result["after"]} | kept
     head = recipe.model_dump(exclude={"stages"})
     return {"format": storage.FORMAT, "recipe": head | {"stages": resolved}, "results": results}
+
+
+def lineage(lock: dict[str, Any], name: str) -> dict[str, Any]:
+    """The part of a lock that leads to one stage, fit to publish: local files are named without their folders."""
+    chain, stages = [name], lock["recipe"]["stages"]
+    while (start := _start(stages[chain[0]])).startswith(STAGE_PREFIX):
+        chain.insert(0, start.removeprefix(STAGE_PREFIX))
+    public = {
+        name: map_places(stages[name], lambda place: f"./{Path(place).name}" if Path(place).is_absolute() else place)
+        for name in chain
+    }
+    return lock | {
+        "recipe": lock["recipe"] | {"stages": public},
+        "results": {name: lock["results"][name] for name in chain},
+    }
+
+
+def _start(stage: dict[str, Any]) -> str:
+    model = stage.get("model", "")
+    return model if isinstance(model, str) else model["tokenizer"]
 
 
 def write_lock(lock: dict[str, Any], run_folder: Path) -> bool:

@@ -9,9 +9,10 @@ from pydantic import BaseModel
 
 from tuneline import processes, storage
 from tuneline.errors import UserError, blame
+from tuneline.models.locate import LOCK
 from tuneline.recipe import documents
 from tuneline.recipe.load import build_recipe, validated
-from tuneline.runner.lock import LOCK, inputs_of
+from tuneline.runner.lock import inputs_of
 from tuneline.runner.run import Run, run_recipe
 from tuneline.runner.survey import survey
 

@@ -135,8 +135,20 @@ def _relink(run_folder: Path) -> None:
 
 
 def _finish(recipe: Recipe, done: dict[str, Prospect], folder: StageFolder, metrics: dict[str, Any]) -> None:
+    from tuneline.publish.card import write_card
+
+    name = folder.path.name
+    earlier = {other: StageFolder(folder.path.with_name(other)).metrics for other in done if other != name}
+    lineage = lock.lineage(lock.build_lock(recipe, done, earlier | {name: metrics}), name)
+    lock.write_lock(lineage, folder.partial_model)
+    write_card(folder.partial_model, lineage)
     folder.finish(metrics)
 
 
 def _summarise(recipe: Recipe, done: dict[str, Prospect], folder: Path) -> None:
-    lock.write_lock(lock.build_lock(recipe, done, {name: StageFolder(folder / name).metrics for name in done}), folder)
+    metrics = {name: StageFolder(folder / name).metrics for name in done}
+    locked = lock.build_lock(recipe, done, metrics)
+    if lock.write_lock(locked, folder) or not (folder / "report.html").exists():
+        from tuneline.publish.report import write_report
+
+        write_report(folder / "report.html", locked, metrics)

@@ -143,7 +143,9 @@ class TrainedStage(Stage):
         saved = Location(str(model_folder), None, self.job.trust_remote_code)
         processes.once(saved.relink)
         model = load_for_inference(saved, self.head, self.precision)
-        require_same_logits(model, Layout.of(model, self.head), self._probe(), trained["logits"], model_folder)
+        require_same_logits(
+            model, Layout.of(model, self.head), self._probe(), trained["logits"], model_folder, self.precision
+        )
         before = Scores(**trained["before"])
         after = self.score(self.scorer(model), before)
         report = trained["report"] | {

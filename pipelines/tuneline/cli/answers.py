@@ -1,0 +1,97 @@
+"""What a model says, on stdout: for people in a terminal, and for programs in a pipe."""
+
+import json
+import re
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from rich.filesize import decimal
+
+from tuneline.cli.show import line, table
+from tuneline.console import printable, say
+from tuneline.errors import UserError
+
+if TYPE_CHECKING:
+    from tuneline.inference.chat import Conversation
+
+
+def write(text: str) -> None:
+    print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
+
+
+def json_lines(rows: Iterable[dict[str, Any]]) -> None:
+    for row in rows:
+        text = json.dumps(row, ensure_ascii=False, default=lambda vector: vector.astype(float).round(7).tolist())
+        # JSON allows these as they are, but they steer terminals, and some readers take them for line ends.
+        print(re.sub("[\x7f-\x9f\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", text), flush=True)
+
+
+def predictions(rows: Iterable[dict[str, Any]], as_json: bool) -> None:
+    if as_json or not sys.stdout.isatty():
+        return json_lines(rows)
+    for row in rows:
+        answer = row["prediction"]
+        if "tokens" in row and answer:
+            line(" ".join(f"{word}/{tag}" for word, tag in zip(row["tokens"], answer, strict=True)))
+        else:
+            text = " ".join(row.get("text", "").split())
+            score = f" ({row['score']:.0%})" if "score" in row else ""
+            line(f"{text[:77] + '...' if len(text) > 80 else text}  →  {answer}{score}")
+    return None
+
+
+def matrix(values: Any) -> None:
+    for row in values:
+        print(" ".join(f"{value:7.4f}" for value in row))
+
+
+def converse(conversation: "Conversation") -> None:
+    interactive = sys.stdin.isatty()
+    if interactive:
+        with suppress(ImportError):
+            import readline  # noqa: F401  (gives `input` history and editing)
+        say("/reset starts again, /exit or Ctrl-D leaves, Ctrl-C stops a reply.", "dim")
+    with suppress(EOFError, KeyboardInterrupt):
+        while (text := input("\nyou> " if interactive else "").strip()) != "/exit":
+            if text == "/reset":
+                conversation.reset()
+            elif text:
+                try:
+                    conversation.say(text, write)
+                except (KeyboardInterrupt, UserError) as error:
+                    say(f"\n({str(error) or 'stopped'}; this turn is forgotten)", "dim")
+                print()
+
+
+def anatomy(found: dict[str, Any]) -> None:
+    line(f"{found['class']}: {found['parameters']:,} parameters", "bold")
+    rows = []
+    for part, count in found["parts"].items():
+        rows.append(
+            [
+                f"{found['blocks']} blocks" if part == "blocks" else part,
+                f"{count:,}",
+                f"{count / found['parameters']:.1%}",
+                "",
+            ]
+        )
+        for inner, size in found["in_blocks"].items() if part == "blocks" else ():
+            rows.append(
+                [f"  {inner}", f"{size:,}", f"{size / found['parameters']:.1%}", f"{size // found['blocks']:,}"]
+            )
+    table(["part", "parameters", "share", "a block"], rows)
+    scores = found["attention_scores"]
+    line(
+        f"Attention scores at {scores['length']:,} tokens: {decimal(scores['fp32_bytes_a_layer'])} a layer in fp32 ({scores['heads']} heads)"
+    )
+    if "tokens" in found:
+        line(f"\n{' '.join(found['tokens'])}{' (cut here)' * found['truncated']}")
+        layers = [
+            [number, f"{layer['entropy']:.3f}", f"{layer['first_token_share']:.1%}"]
+            for number, layer in enumerate(found["layers"], 1)
+        ]
+        table(["layer", "entropy (nats)", "on the first token"], layers)
+    for path in found.get("pictures", []):
+        line(path)

@@ -1,0 +1,60 @@
+"""Continuing a prompt, or many."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from tuneline.data.cells import Dropped
+from tuneline.data.examples import chunks
+from tuneline.data.text import tokenize
+from tuneline.errors import UserError, blame
+from tuneline.inference.inputs import Texts, read_inputs
+from tuneline.inference.writer import Decoding, Writer
+
+
+def generate(
+    model: str | Path,
+    prompt: Texts = (),
+    input: str | Path | None = None,
+    column: str | None = None,
+    *,
+    max_new_tokens: int = 50,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    beams: int = 1,
+    seed: int | None = None,
+    stop: str | Sequence[str] = (),
+    as_chat: bool = False,
+    quantization: str | None = None,
+    precision: str = "auto",
+    on_text: Callable[[str], None] | None = None,
+    trust_remote_code: bool = False,
+) -> Any:
+    """The continuation of one prompt, which `on_text` also gets as it comes. Greedy unless told how to sample.
+
+    For a list of prompts, or the file `input`, an iterator of `{"prompt", "completion"}` in their order.
+    `as_chat` puts each prompt into the chat template as the user's turn.
+    """
+    decoding = Decoding(
+        max_new_tokens, temperature, top_k, top_p, beams, seed, [stop] if isinstance(stop, str) else stop
+    )
+    rows = read_inputs(prompt, input, column, ("prompt", "text", "instruction"))
+    writer = Writer(model, decoding, quantization, precision, trust_remote_code)
+
+    def complete(texts: list[str], on_text: Callable[[str], None] | None = None) -> list[str]:
+        with blame("the prompt", Dropped):
+            written = [writer.chat.prompt([{"role": "user", "content": text}] if as_chat else text) for text in texts]
+        # With nothing to go on from, a model starts as it would after the end of another text.
+        prompts = [ids or [writer.tokenizer.eos_token_id] for ids in tokenize(writer.tokenizer, written)]
+        return writer.write(prompts, as_chat, on_text)
+
+    def stream() -> Iterator[dict[str, str]]:
+        for texts in chunks((row["text"] for row in rows), len):
+            yield from ({"prompt": text, "completion": new} for text, new in zip(texts, complete(texts), strict=True))
+
+    if isinstance(prompt, str):
+        return complete([prompt], on_text)[0]
+    if on_text:
+        raise UserError("only a single prompt can be streamed")
+    return stream()

@@ -1,0 +1,50 @@
+"""The texts that a command is given, as arguments or in a file."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from tuneline.data import cells
+from tuneline.data.files import column_key, read_rows
+from tuneline.data.places import require
+from tuneline.data.shapes import Row, column_names, find_columns
+from tuneline.errors import UserError, blame
+
+Texts = str | Iterable[str | tuple[str, str]]
+
+
+def read_inputs(
+    texts: Texts, file: str | Path | None, column: str | None = None, roles: Sequence[str] = ("text",)
+) -> Iterator[Row]:
+    """Rows with `text`, and with `text_pair` or `tokens` if `roles` has them. The text is in the first role found."""
+    if file is None:
+        given = [texts] if isinstance(texts, str) else texts
+        return (
+            {"text": cells.text(text)}
+            if isinstance(text, str)
+            else dict(zip(("text", "text_pair"), map(cells.text, text), strict=True))
+            for text in given
+        )
+    if texts:
+        raise UserError("give texts or --input, not both")
+    path = Path(file).expanduser().absolute()
+    require(path)
+    return _rows(path, list(roles), {roles[0]: column} if column else {})
+
+
+def _rows(path: Path, roles: list[str], mapping: dict[str, str]) -> Iterator[Row]:
+    for number, row in read_rows(path, column_names(roles, mapping)):
+        found = find_columns(roles, row, mapping)
+        main = next((role for role in roles if role in found and role != "text_pair"), None)
+        with blame(f"{path}, row {number}"):
+            if main is None or any(column_key(name) not in row for name in mapping.values()):
+                wanted = " or ".join(mapping.values() or [role for role in roles if role != "text_pair"])
+                raise UserError(f"found the columns {', '.join(row)}, but not {wanted}; name one with --column")
+            value: Any = row[found[main]]
+            parsed = (
+                {"tokens": list(map(cells.text, cells.items(value)))}
+                if main == "tokens"
+                else {"text": cells.text(value)}
+            )
+            parsed |= {"text_pair": cells.text(row[found["text_pair"]])} if "text_pair" in found else {}
+        yield parsed

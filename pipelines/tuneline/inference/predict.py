@@ -1,0 +1,160 @@
+"""Labels, tags, filled masks and translations, for as many texts as there are, in their order."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import compress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from tuneline import hardware
+from tuneline.data import passages
+from tuneline.data.examples import IGNORE, Encoded, Example, chunks
+from tuneline.data.shapes import Row, texts_in
+from tuneline.data.text import prepare
+from tuneline.engine.scorer import Scorer
+from tuneline.errors import UserError
+from tuneline.inference.decoding import translate
+from tuneline.inference.inputs import Texts, read_inputs
+from tuneline.models.describe import Head, head_of, load_tokenizer, model_labels, trained_max_length
+from tuneline.models.load import load_for_inference
+from tuneline.models.locate import locate_model
+
+_CANDIDATES = 5
+_WORD = re.compile(r"\w+(?:[-'’.,]\w+)*|[^\w\s]")
+
+
+def predict(
+    model: str | Path,
+    texts: Texts = (),
+    input: str | Path | None = None,
+    column: str | None = None,
+    beams: int = 1,
+    precision: str = "auto",
+    trust_remote_code: bool = False,
+) -> Iterator[dict[str, Any]]:
+    """For each text, or each row of the file `input`, a dict with the answer under `prediction`; None if it is blank.
+
+    A classifier also takes `(text, text_pair)` tuples. `beams` is for translation.
+    """
+    location = locate_model(model, trust_remote_code=trust_remote_code)
+    head = head_of(location)
+    if head not in _TASKS:
+        raise UserError(
+            f"{model} has no head that predicts; try `tuneline {'generate' if head == 'causal' else 'embed'}`"
+        )
+    if beams != 1 and (head != "seq2seq" or beams < 1):
+        raise UserError("--beams is for translation, and at least 1")
+    roles, answer = _TASKS[head]
+    rows = read_inputs(texts, input, column, roles)
+    tokenizer, precision = load_tokenizer(location), hardware.resolve_precision(precision)
+    loaded = load_for_inference(location, head, precision)
+    predictor = _Predictor(
+        loaded, tokenizer, head, precision, trained_max_length(location, loaded.config, tokenizer), beams
+    )
+
+    def stream() -> Iterator[dict[str, Any]]:
+        for chunk in chunks(rows, lambda row: sum(map(len, texts_in(row)))):
+            filled = [any(map(str.strip, texts_in(row))) for row in chunk]
+            answers = iter(answer(predictor, list(compress(chunk, filled))) if any(filled) else ())
+            yield from (
+                row | (next(answers) if has_text else {"prediction": None})
+                for row, has_text in zip(chunk, filled, strict=True)
+            )
+
+    return stream()
+
+
+@dataclass
+class _Predictor:
+    model: Any
+    tokenizer: Any
+    head: Head
+    precision: str
+    max_length: int
+    beams: int
+    scorer: Scorer | None = None
+
+    def top(self, encoded: list[Encoded], count: int = 1) -> list[np.ndarray]:
+        """For each row [positions, 2, count]: the best outputs' probabilities and numbers."""
+        examples = [example for row in encoded for example in row.examples]
+        if self.scorer is None:
+            sample = [examples[0], max(examples, key=lambda example: len(example.input_ids))]
+            self.scorer = Scorer.checked(self.model, self.head, self.precision, sample)
+        outputs = self.scorer.outputs(
+            examples, lambda logits, _: torch.stack(self._probabilities(logits).topk(count), dim=1)
+        )
+        return [np.concatenate(parts) for parts in passages.regroup(outputs, encoded)]
+
+    def _probabilities(self, logits: torch.Tensor) -> torch.Tensor:
+        independent = logits.shape[1] == 1 or self.model.config.problem_type == "multi_label_classification"
+        return logits.sigmoid() if independent else logits.softmax(-1)
+
+    @cached_property
+    def labels(self) -> list[str]:
+        return model_labels(self.model.config)
+
+
+def _cut(row: Encoded) -> dict[str, bool]:
+    return {"truncated": True} if row.truncated else {}
+
+
+def _label(predictor: _Predictor, rows: list[Row]) -> list[Row]:
+    encoded = passages.encode_texts(rows, predictor.tokenizer, predictor.max_length)
+    return [
+        {"prediction": predictor.labels[int(best[0, 1, 0])], "score": round(float(best[0, 0, 0]), 4)} | _cut(row)
+        for row, best in zip(encoded, predictor.top(encoded), strict=True)
+    ]
+
+
+def _tags(predictor: _Predictor, rows: list[Row]) -> list[Row]:
+    words = [{"tokens": row.get("tokens") or _WORD.findall(prepare(row["text"], predictor.tokenizer))} for row in rows]
+    tops = predictor.top(passages.encode_words(words, predictor.tokenizer, predictor.max_length))
+    return [
+        row | {"prediction": [predictor.labels[int(tag)] for tag in best[:, 1, 0]]}
+        for row, best in zip(words, tops, strict=True)
+    ]
+
+
+def _masks(predictor: _Predictor, rows: list[Row]) -> list[Row]:
+    """Either usual spelling of the mask will do. With several masks, the answer is a list."""
+    tokenizer = predictor.tokenizer
+    texts = [re.sub(r"\[MASK\]|<mask>", lambda _: tokenizer.mask_token, row["text"]) for row in rows]
+    encoded = []
+    for text, row in zip(
+        texts, passages.encode_texts([{"text": text} for text in texts], tokenizer, predictor.max_length), strict=True
+    ):
+        ids = row.examples[0].input_ids
+        if not 0 < ids.count(tokenizer.mask_token_id) == text.count(tokenizer.mask_token):
+            raise UserError(f"expected a [MASK] within the first {predictor.max_length} tokens of: {text[:80]}")
+        encoded.append(
+            Encoded([Example(ids, np.where(np.equal(ids, tokenizer.mask_token_id), 0, IGNORE))], row.truncated)
+        )
+    answers = []
+    for row, best in zip(encoded, predictor.top(encoded, _CANDIDATES), strict=True):
+        options = [
+            [[tokenizer.decode([int(token)]).strip(), round(float(score), 4)] for score, token in mask.T]
+            for mask in best
+        ]
+        found = {"prediction": [mask[0][0] for mask in options], "candidates": options}
+        answers.append({name: value[0] if len(value) == 1 else value for name, value in found.items()} | _cut(row))
+    return answers
+
+
+def _translations(predictor: _Predictor, rows: list[Row]) -> list[Row]:
+    encoded = passages.encode_sources([row["text"] for row in rows], predictor.tokenizer, predictor.max_length)
+    sources = [row.examples[0].input_ids for row in encoded]
+    outputs = translate(predictor.model, predictor.tokenizer, sources, predictor.precision, predictor.beams)
+    return [{"prediction": output} | _cut(row) for row, output in zip(encoded, outputs, strict=True)]
+
+
+_TASKS: dict[Head, tuple[tuple[str, ...], Callable[[_Predictor, list[Row]], list[Row]]]] = {
+    "sequence": (("text", "text_pair"), _label),
+    "token": (("tokens", "text"), _tags),
+    "masked": (("text",), _masks),
+    "seq2seq": (("source_text", "text"), _translations),
+}

@@ -1,0 +1,176 @@
+"""The model card, written from the lock's public lineage alone. So it can hold no local path and no row of data."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import EvalResult, ModelCardData
+
+from tuneline import storage
+from tuneline.evaluation.verdicts import number
+from tuneline.models.describe import AUTO_CLASSES
+from tuneline.models.locate import ADAPTER_CONFIG, Location
+from tuneline.models.quantize import SETTINGS
+from tuneline.publish import LOCAL_MODEL
+from tuneline.publish.licences import languages_of, licence_of
+
+_TASKS = {
+    "causal": "text-generation",
+    "masked": "fill-mask",
+    "sequence": "text-classification",
+    "token": "token-classification",
+    "seq2seq": "translation",
+}
+
+
+def write_card(folder: Path, lineage: dict[str, Any]) -> None:
+    recipe, model = lineage["recipe"], Location(str(folder))
+    *_, name = stages = recipe["stages"]
+    result, task = lineage["results"][name], _TASKS.get(model.notes.get("head", ""))
+    adapter = model.read(ADAPTER_CONFIG)
+    sources = list(dict.fromkeys(source for stage in stages.values() for source in _sources(stage)))
+    datasets = list(filter(_on_hub, sources))
+    base = _base(stages)
+    title = f"{recipe['name']}-{name}"
+    scored_on = [data.get("eval_source") or data["source"][0] for data in stages[name].get("data", [])]
+    scored = scored_on[0] if len(scored_on) == 1 and _on_hub(scored_on[0]) else "custom"
+
+    metadata = ModelCardData(
+        library_name="peft" if adapter else "transformers",
+        pipeline_tag=task,
+        base_model=base,
+        base_model_relation=base
+        and ("adapter" if adapter and adapter["base_model_name_or_path"] == base else "finetune"),
+        datasets=datasets or None,
+        language=recipe.get("language") or languages_of(datasets) or None,
+        tags=["tuneline", *dict.fromkeys(stage["kind"] for stage in stages.values())],
+        model_name=title,
+        eval_results=[
+            EvalResult(task or "", scored, scored, metric, value) for metric, value in result["metrics"].items()
+        ]
+        or None,
+    )
+    sections = [
+        f"---\n{metadata.to_yaml()}\n---",
+        f"# {_text(title)}",
+        f"Made with tuneline. {_text(recipe['description'])}".strip(),
+        "## Use",
+        f"```python\n{_usage(model, task)}\n```",
+        *_results(lineage),
+        "## Lineage",
+        _table(["Stage", "Kind", "From", "Data"], [_stage_row(*item) for item in stages.items()]),
+        "## Licences",
+        "What this model was made from sets the terms on which it may be used.",
+        "\n".join(
+            ([f"- {_text(base)} (base model): {_text(licence_of(base, 'model'))}"] if base else [])
+            + [f"- {_text(source)}: {_text(licence_of(source, 'dataset'))}" for source in datasets]
+            + ["- tuneline's model-written samples: Apache-2.0"]
+            * any(source.startswith("sample:") for source in sources)
+            + ["- Local data: not known"] * any(source.startswith("./") for source in sources)
+        ),
+        "## Reproduce",
+        "The lock file beside this card pins the recipe, the revisions and the library versions. "
+        "Put any local files that it names beside it, then run:",
+        "```sh\ntuneline reproduce recipe.lock.yaml --out again\n```",
+    ]
+    storage.write_text(folder / "README.md", "\n\n".join(sections) + "\n")
+
+
+def _text(value: object) -> str:
+    """Anyone's words as plain text in Markdown."""
+    return re.sub(r"[\\`*_\[\]<>|&#!~$]", lambda match: f"&#{ord(match[0])};", " ".join(str(value).split()))
+
+
+def _on_hub(place: str) -> bool:
+    return not place.startswith(("./", "sample:", "stage:"))
+
+
+def _sources(stage: dict[str, Any]) -> list[str]:
+    return [source for data in stage.get("data", []) for source in data["source"]]
+
+
+def _base(stages: dict[str, Any]) -> str | None:
+    """The Hub model whose weights these descend from."""
+    starts = [stage.get("model") for stage in stages.values()]
+    return starts[0] if all(isinstance(start, str) for start in starts) and _on_hub(starts[0]) else None
+
+
+def _stage_row(name: str, stage: dict[str, Any]) -> list[str]:
+    model = stage.get("model", "")
+    start = (
+        f"fresh {model['type']} weights"
+        if isinstance(model, dict)
+        else "a local model"
+        if model.startswith("./")
+        else model
+    )
+    method = [
+        stage["kind"],
+        *([f"LoRA of rank {stage['lora']['r']}"] if "lora" in stage else []),
+        stage.get("quantization"),
+    ]
+    data = dict.fromkeys("local data" if source.startswith("./") else source for source in _sources(stage))
+    return [name, ", ".join(filter(None, method)), start, ", ".join(data)]
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    lines = [header, ["---"] * len(header), *([_text(cell) for cell in row] for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _results(lineage: dict[str, Any]) -> list[str]:
+    rows = []
+    for stage, result in lineage["results"].items():
+        rival = result.get("baseline", {"metrics": {}})
+        for metric, value in result["metrics"].items():
+            baseline = f"{number(rival['metrics'][metric])} ({rival['name']})" if metric in rival["metrics"] else ""
+            interval = " to ".join(map(number, result["intervals"][metric]))
+            rows.append([stage, metric, number(result["before"][metric]), number(value), interval, baseline])
+    return (
+        ["## Held-out results", _table(["Stage", "Metric", "Before", "After", "95% interval", "Baseline"], rows)]
+        if rows
+        else []
+    )
+
+
+def _usage(model: Location, task: str | None) -> str:
+    """A snippet for stock transformers."""
+    settings = model.read("tokenizer_config.json") or {}
+    config = (model.base() or model).read("config.json") or {}
+    trust = ", trust_remote_code=True" * ("auto_map" in config)
+    lines = [
+        "import transformers",
+        "",
+        LOCAL_MODEL,
+        f"tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL{trust})",
+    ]
+    text = json.dumps(settings.get("source_prefix", "") + "Hello there.")
+    if settings.get("segment_words", settings.get("tokenizer_class") == "PhobertTokenizer"):
+        lines.insert(1, "from pyvi import ViTokenizer")
+        text = 'ViTokenizer.tokenize("Giảng viên rất nhiệt tình.")'
+    if task is None:
+        return "\n".join([*lines, f"print(tokenizer.tokenize({text}))"])
+
+    options = trust
+    if quantization := model.notes.get("quantization"):
+        arguments = ", ".join(f"{name}={value!r}" for name, value in SETTINGS[quantization].items())
+        lines.append(f"quantized = transformers.BitsAndBytesConfig({arguments})  # the base that it was trained on")
+        options += ", quantization_config=quantized"
+    lines.append(f"model = transformers.{AUTO_CLASSES[model.notes['head']].__name__}.from_pretrained(MODEL{options})")
+    if task == "text-generation":
+        lines.append('messages = [{"role": "user", "content": "What makes a good morning?"}]')
+        lines.append(
+            'inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")'
+        )
+        lines.append("output = model.generate(**inputs.to(model.device), max_new_tokens=40)")
+        lines.append('print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))')
+    elif task == "translation":
+        lines.append(
+            f'output = model.generate(**tokenizer({text}, return_tensors="pt").to(model.device), max_new_tokens=40)'
+        )
+        lines.append("print(tokenizer.decode(output[0], skip_special_tokens=True))")
+    else:
+        text = 'f"This is a {tokenizer.mask_token} day."' if task == "fill-mask" else text
+        lines.append(f'print(transformers.pipeline("{task}", model=model, tokenizer=tokenizer)({text}))')
+    return "\n".join(lines)

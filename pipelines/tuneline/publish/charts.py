@@ -1,0 +1,69 @@
+"""Small charts as inline SVG. They take their colours from the page, so they follow its dark mode."""
+
+import statistics
+from collections.abc import Sequence
+
+from markupsafe import Markup
+
+_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 420, 190, 48, 408, 12, 160
+_BINS = 24
+
+
+def _spread(values: Sequence[float], low: float, high: float, start: float, end: float) -> list[float]:
+    return [start + (end - start) * (value - low) / (high - low or 1) for value in values]
+
+
+def _framed(title: str, marks: Markup, xs: tuple[float, float], ys: tuple[float, float], unit: str) -> Markup:
+    """Only the ends of each axis are labelled."""
+    labels = [(_LEFT - 6, _BOTTOM, "end", ys[0]), (_LEFT - 6, _TOP + 8, "end", ys[1])]
+    labels += [(_LEFT, _BOTTOM + 18, "start", xs[0]), (_RIGHT, _BOTTOM + 18, "end", xs[1])]
+    text = Markup('<text x="{}" y="{}" text-anchor="{}">{}</text>')
+    return Markup(
+        '<figure><figcaption>{title}</figcaption><svg viewBox="0 0 {width} {height}" role="img" aria-label="{title}">'
+        '<path class="axis" d="M{left} {top}V{bottom}H{right}"/>{marks}{labels}</svg></figure>'
+    ).format(
+        title=title,
+        width=_WIDTH,
+        height=_HEIGHT,
+        left=_LEFT,
+        right=_RIGHT,
+        top=_TOP,
+        bottom=_BOTTOM,
+        marks=marks,
+        labels=Markup().join(
+            text.format(x, y, anchor, f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}")
+            for x, y, anchor, value in labels
+        )
+        + text.format((_LEFT + _RIGHT) / 2, _BOTTOM + 18, "middle", unit),
+    )
+
+
+def loss_curve(history: Sequence[dict[str, float]]) -> Markup:
+    """The logged losses, faintly, under their moving average."""
+    steps, losses = [entry["step"] for entry in history], [entry["loss"] for entry in history]
+    reach = len(losses) // 30
+    smooth = [statistics.fmean(losses[at - min(at, reach) : at + min(at, reach) + 1]) for at in range(len(losses))]
+    xs, span = _spread(steps, steps[0], steps[-1], _LEFT, _RIGHT), (min(losses), max(losses))
+    lines = Markup()
+    for style, values in (("raw", losses), ("line", smooth)):
+        points = " ".join(f"{x:.1f},{y:.1f}" for x, y in zip(xs, _spread(values, *span, _BOTTOM, _TOP), strict=True))
+        lines += Markup('<polyline class="{}" points="{}"/>').format(style, points)
+    return _framed("Training loss", lines, (steps[0], steps[-1]), span, "step")
+
+
+def margins(values: Sequence[float]) -> Markup:
+    """A histogram about zero. To the right of it, the model prefers the chosen reply more than its reference did."""
+    reach = max(map(abs, values)) or 1.0
+    counts = [0] * _BINS
+    for place in _spread(values, -reach, reach, 0, _BINS):
+        counts[min(int(place), _BINS - 1)] += 1
+    width, bar = (
+        (_RIGHT - _LEFT) / _BINS,
+        Markup('<rect class="{}" x="{:.1f}" y="{:.1f}" width="{:.1f}" height="{:.1f}"/>'),
+    )
+    tops = _spread(counts, 0, max(counts), _BOTTOM, _TOP)
+    bars = Markup().join(
+        bar.format("better" if at >= _BINS // 2 else "worse", _LEFT + at * width, top, width - 1, _BOTTOM - top)
+        for at, top in enumerate(tops)
+    )
+    return _framed("Held-out reward margins", bars, (-reach, reach), (0, max(counts)), "chosen minus rejected")

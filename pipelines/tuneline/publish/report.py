@@ -1,0 +1,49 @@
+"""`report.html`: one file, with no script and no outside request, in which everyone's text is escaped."""
+
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from rich.filesize import decimal
+
+from tuneline import storage
+from tuneline.evaluation import verdicts
+from tuneline.publish import charts
+
+
+def write_report(path: Path, lock: dict[str, Any], metrics: dict[str, dict[str, Any]]) -> None:
+    pages = Environment(
+        loader=FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    pages.filters |= {
+        "number": verdicts.number,
+        "rows": verdicts.describe_rows,
+        "size": decimal,
+        "mean": fmean,
+        "duration": _duration,
+        "origin": _origin,
+    }
+    pages.globals |= {"verdict": verdicts.verdict, "charts": charts, "zip": zip}
+    storage.write_text(path, pages.get_template("report.html.jinja").render(recipe=lock["recipe"], stages=metrics))
+
+
+def _duration(seconds: float) -> str:
+    return (
+        f"{seconds:.1f} s"
+        if seconds < 90
+        else f"{seconds / 60:.1f} min"
+        if seconds < 5400
+        else f"{seconds / 3600:.1f} h"
+    )
+
+
+def _origin(place: str | dict[str, Any]) -> str:
+    """A model or a source in a few words. A report gets passed around, so it names no folder of this machine."""
+    if isinstance(place, dict):
+        return f"fresh {place['type']}, tokenizer of {_origin(place['tokenizer'])}"
+    return Path(place).name if Path(place).is_absolute() else place.replace("stage:", "stage ")

@@ -9,7 +9,13 @@ HUB_DATA = {
     "wikitext-2": {"source": "Salesforce/wikitext", "name": "wikitext-2-raw-v1"},
 }
 GPT2, MISTRAL = "openai-community/gpt2", "mistralai/Mistral-7B-v0.3"
-SMALL_BERT = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 512, "max_position_embeddings": 128}
+SMALL_BERT = {
+    "hidden_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "intermediate_size": 512,
+    "max_position_embeddings": 128,
+}
 LORA = {"lora": {"r": 16, "target_modules": "all-linear"}}
 
 

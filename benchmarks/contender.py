@@ -9,8 +9,8 @@ from unittest.mock import patch
 
 import torch
 import transformers
-from cases import SETTINGS
 
+from cases import SETTINGS
 from tuneline import hardware, stages
 from tuneline.recipe.load import load_recipe
 from tuneline.runner.survey import survey
@@ -45,7 +45,9 @@ def ours(stage, clock, folder):
     scorer = stage.scorer(stage.start.build())
     with patch.object(training, "_reference_scores", timed_reference):
         steps = stage.steps(scorer.layout)
-        result = training.train(scorer, stage.tokenizer, steps, stage.spec, stage.job.seed, Checkpoints(folder), (clock,))
+        result = training.train(
+            scorer, stage.tokenizer, steps, stage.spec, stage.job.seed, Checkpoints(folder), (clock,)
+        )
     return result.report["history"]
 
 
@@ -69,7 +71,9 @@ def stock(stage, clock, folder, setting):
 
     if spec.kind in ("sft", "dpo"):
         rows = [trl_row(example) | {"length": example.size("causal")} for example in stage.train_examples]
-        rows = datasets.Dataset.from_list([{key: value for key, value in row.items() if "ref_" not in key} for row in rows])
+        rows = datasets.Dataset.from_list(
+            [{key: value for key, value in row.items() if "ref_" not in key} for row in rows]
+        )
         kind, config = (trl.SFTTrainer, trl.SFTConfig) if spec.kind == "sft" else (trl.DPOTrainer, trl.DPOConfig)
         trainer = type("Pretokenized", (kind,), {"_prepare_dataset": lambda self, dataset, *_: dataset})(
             spec.model,
@@ -81,7 +85,10 @@ def stock(stage, clock, folder, setting):
     else:
         arguments.pop("pad_to_multiple_of", None)
         masked = spec.kind == "mlm"
-        rows = [{"input_ids": example.input_ids.tolist()} | ({} if masked else {"labels": int(example.labels[0])}) for example in stage.train_examples]
+        rows = [
+            {"input_ids": example.input_ids.tolist()} | ({} if masked else {"labels": int(example.labels[0])})
+            for example in stage.train_examples
+        ]
         auto = transformers.AutoModelForMaskedLM if masked else transformers.AutoModelForSequenceClassification
         collator = transformers.DataCollatorForLanguageModeling if masked else transformers.DataCollatorWithPadding
         model = auto.from_pretrained(spec.model, **options)
@@ -97,7 +104,9 @@ def main(recipe, setting):
         stage = stages.create(found.job)
         steps = stage.spec.train.max_steps
         clock = Clock(max(2, steps // 10))
-        history = ours(stage, clock, Path(scratch)) if setting == "ours" else stock(stage, clock, Path(scratch), setting)
+        history = (
+            ours(stage, clock, Path(scratch)) if setting == "ours" else stock(stage, clock, Path(scratch), setting)
+        )
     figures = {"step_ms": clock.milliseconds(steps), "peak_gib": hardware.peak_memory() / 2**30}
     print(json.dumps(figures | {"loss": history[-1]["loss"], "precision": stage.precision}))
 

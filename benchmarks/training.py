@@ -14,9 +14,9 @@ from pathlib import Path
 
 import torch
 import transformers
-from cases import CASES, HUB_DATA, settings_for
 
 import tuneline
+from cases import CASES, HUB_DATA, settings_for
 from tuneline.models.describe import AUTO_CLASSES
 
 _HEADS = {"sft": "causal", "dpo": "causal", "classification": "sequence", "mlm": "masked"}
@@ -35,7 +35,12 @@ def write_recipe(case, options, folder):
     data = {"source": str(options.data.resolve() / case.data)} if options.data else HUB_DATA[case.data]
     # One epoch at most, so that length grouping meets its long batches as well as its short ones.
     data = data | {"limit": steps * case.batch, "eval_limit": 8}
-    train = {"per_device_train_batch_size": case.batch, "max_steps": steps, "learning_rate": 2e-5, "logging_steps": steps // 2}
+    train = {
+        "per_device_train_batch_size": case.batch,
+        "max_steps": steps,
+        "learning_rate": 2e-5,
+        "logging_steps": steps // 2,
+    }
     stage = {"kind": case.kind, "model": str(folder / "weights"), "data": data, "max_length": case.max_length}
     stage |= {"train": train, "engine": "packed", "precision": options.precision} | case.stage
     (folder / "recipe.yaml").write_text(json.dumps({"stages": {"timed": stage}}))
@@ -47,7 +52,9 @@ def measure(recipe, setting):
     started = time.perf_counter()
     command = [sys.executable, Path(__file__).with_name("contender.py"), recipe, setting]
     # tuneline asks torch for huge pages; the stock trainers run as they come.
-    environment = os.environ | {"THP_MEM_ALLOC_ENABLE": os.environ.get("THP_MEM_ALLOC_ENABLE", "0") if setting == "ours" else "0"}
+    environment = os.environ | {
+        "THP_MEM_ALLOC_ENABLE": os.environ.get("THP_MEM_ALLOC_ENABLE", "0") if setting == "ours" else "0"
+    }
     done = subprocess.run(command, capture_output=True, text=True, env=environment)
     if done.returncode:
         return {"error": (done.stderr.strip().splitlines() or ["killed"])[-1][:200]}
@@ -56,7 +63,9 @@ def measure(recipe, setting):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of: {', '.join(CASES)}; default: all that suit the device")
+    parser.add_argument(
+        "cases", nargs="*", metavar="CASE", help=f"of: {', '.join(CASES)}; default: all that suit the device"
+    )
     parser.add_argument("--data", type=Path, help=f"a folder that holds {', '.join(HUB_DATA)}; default: the Hub")
     parser.add_argument("--model", action="append", default=[], help="a local config and tokenizer for a Hub id")
     parser.add_argument("--against", nargs="*", help="the stock settings to time; default: all")
@@ -65,14 +74,19 @@ def main():
     options = parser.parse_args()
     on_gpu = torch.cuda.is_available()
 
-    print("| Case | Trainer | ms a step | tuneline is | Whole command | Peak memory | Loss gap |\n" + "| --- " * 7 + "|")
+    print(
+        "| Case | Trainer | ms a step | tuneline is | Whole command | Peak memory | Loss gap |\n" + "| --- " * 7 + "|"
+    )
     for name in options.cases or [name for name, case in CASES.items() if on_gpu or case.cpu_steps]:
         with tempfile.TemporaryDirectory() as scratch:
             recipe = write_recipe(CASES[name], options, Path(scratch))
             ours = measure(recipe, "ours")
             if "error" in ours:
                 sys.exit(f"{name}: {ours['error']}")
-            for setting in ["ours", *(settings_for(CASES[name], on_gpu) if options.against is None else options.against)]:
+            for setting in [
+                "ours",
+                *(settings_for(CASES[name], on_gpu) if options.against is None else options.against),
+            ]:
                 found = ours if setting == "ours" else measure(recipe, setting)
                 print(f"| {name}, {ours['precision']} | {row(setting, found, ours)} |", flush=True)
 
@@ -82,7 +96,9 @@ def row(setting, found, ours):
         return f"{setting} | did not run: {found['error']} | | | |"
     ratio, gap = f"{found['step_ms'] / ours['step_ms']:.2f}x", f"{found['loss'] - ours['loss']:+.3f}"
     name, ratio, gap = ("tuneline", "", "") if found is ours else (setting, ratio, gap)
-    return f"{name} | {found['step_ms']:,.1f} | {ratio} | {found['seconds']:.0f} s | {found['peak_gib']:.2f} GiB | {gap}"
+    return (
+        f"{name} | {found['step_ms']:,.1f} | {ratio} | {found['seconds']:.0f} s | {found['peak_gib']:.2f} GiB | {gap}"
+    )
 
 
 if __name__ == "__main__":

@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
+
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # mallopt's parameters
 _GLIBC = (
     ctypes.CDLL(None) if platform.system() == "Linux" and hasattr(ctypes.CDLL(None), "gnu_get_libc_version") else None
@@ -37,6 +39,20 @@ def reusing_memory() -> Iterator[None]:
         _GLIBC.mallopt(_MMAP_THRESHOLD, 2**25)
         _GLIBC.mallopt(_TRIM_THRESHOLD, 2**26)
         give_back()
+
+
+class Ceiling:
+    """Blocks of ever new sizes leave holes that nothing fits. Called after each step, this keeps them to a small share."""
+
+    def __init__(self) -> None:
+        self.process, self.needed = psutil.Process(), 0
+
+    def keep(self) -> None:
+        resident = self.process.memory_info().rss
+        self.needed = self.needed or resident  # what one step touches when it starts without holes
+        if resident > 1.2 * self.needed:
+            give_back()
+            self.needed = 0
 
 
 def give_back() -> None:

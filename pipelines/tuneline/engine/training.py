@@ -1,9 +1,8 @@
 """One stage's training: the engine's Trainer is built, sized, given its reference scores and run."""
 
-import os
 import time
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,11 +10,12 @@ import numpy as np
 import torch
 from transformers import PrinterCallback
 
-from tuneline import hardware, processes, storage
+from tuneline import hardware, processes
 from tuneline.console import progress, say
 from tuneline.engine import budget, graphs
 from tuneline.engine.arguments import training_arguments
 from tuneline.engine.checkpoints import Checkpoints, step_of
+from tuneline.engine.fitting import fit_to_device
 from tuneline.engine.losses import Preference
 from tuneline.engine.monitor import Monitor
 from tuneline.engine.scorer import Scorer
@@ -61,7 +61,7 @@ def train(
         if isinstance(trainer, PackedTrainer):
             stack.enter_context(trainer.packed.active())
             stack.callback(graphs.uncompile, model)
-            _size_and_accelerate(trainer, spec, scorer.precision)
+            fit_to_device(trainer, spec, scorer.precision)
         else:
             budget.set_recompute(model, bool(spec.train.activation_checkpointing))
         if isinstance(steps.objective, Preference):
@@ -116,50 +116,6 @@ def _disable_dropout(model: Any) -> None:
         for name in ("attention_dropout", "dropout"):
             if isinstance(getattr(module, name, None), float):
                 setattr(module, name, 0.0)
-
-
-def _size_and_accelerate(trainer: PackedTrainer, spec: Trained, precision: str) -> None:
-    steps, model, on_gpu = trainer.steps, trainer.model, hardware.device().type == "cuda"
-    sizes = steps.dataset.sizes(steps.layout.head)
-    worst = np.argsort(-sizes, kind="stable")[: -(-steps.batch_size // processes.count())]
-    longest = int(sizes[worst[0]])
-
-    def attempt(tokens: int) -> None:
-        """A forward and backward pass on the longest examples that fit in `tokens`."""
-        chosen = worst[: max(1, np.searchsorted(sizes[worst].cumsum(), tokens, side="right"))]
-        with hardware.autocast(precision):
-            loss = trainer.summed_loss(model.train(), [steps.view(steps.dataset[index], 0, index) for index in chosen])
-        loss.backward()
-
-    def choose() -> dict[str, Any]:
-        if on_gpu and not hardware.is_sharded():
-            fits = budget.probe_fits(model, attempt)
-        else:
-            fits = budget.estimate_fits(model, longest, precision, int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
-        most = min(int(sizes[worst].sum()), spec.micro_batch_tokens or np.inf)
-        search = partial(
-            budget.find_budget, fits, longest, int(most), spec.train.activation_checkpointing, budget.remedies(spec)
-        )
-        return asdict(min(processes.everywhere(search), key=lambda found: (not found.recompute, found.tokens)))
-
-    # Remembered, because dropout falls differently on another split. Other hardware gets a budget of its own.
-    chosen = budget.Budget(**trainer.checkpoints.remember(f"budget-{storage.digest(hardware.describe())[:8]}", choose))
-    steps.budget = min(chosen.tokens, spec.micro_batch_tokens or chosen.tokens)
-    budget.set_recompute(model, chosen.recompute)
-    if chosen.recompute and spec.train.activation_checkpointing is None:
-        say("  recomputing activations in the backward pass, so that the longest example fits")
-
-    wanted = spec.train.torch_compile
-    if wanted or (
-        wanted is None and on_gpu and not hardware.is_sharded() and graphs.repays_compiling(model, steps.total)
-    ):
-        graphs.compile_blocks(model, partial(attempt, longest))
-    # A graph cannot hold another device's communication, fp16's loss scaling or the random state of recomputation.
-    replayable = (
-        on_gpu and processes.count() == 1 and not hardware.is_sharded() and precision == "bf16" and not chosen.recompute
-    )
-    if replayable and steps.total >= graphs.STEPS_TO_REPAY_GRAPHS and spec.quantization != "8bit":
-        trainer.replay = graphs.Replay(model, trainer.batch_loss, graphs.CudaRecorder())
 
 
 def _reference_scores(trainer: Any, precision: str) -> list[tuple[int, list[float]]]:

@@ -12,8 +12,8 @@ from tuneline import hardware
 from tuneline.errors import UserError
 from tuneline.models import load
 from tuneline.models.describe import Head, head_of
-from tuneline.models.locate import ADAPTER_CONFIG, Location
-from tuneline.models.lora import Weights, add_lora, check_stackable, save_adapter
+from tuneline.models.locate import Location
+from tuneline.models.lora import Weights, add_lora, save_adapter
 from tuneline.models.merge import fold, load_merged
 from tuneline.recipe.schema import Trained
 
@@ -66,11 +66,9 @@ class Start:
         return load_merged(location, self.head, dtype, self.labels, new_head=True)
 
     def _frozen(self, location: Location) -> Any:
-        assert self.spec.lora
         if location.base() and self.saves_adapter:
             if head_of(location) != self.head:
                 raise UserError(f"{location.name} is an adapter for another task; put a `merge` stage between")
-            check_stackable(location.read(ADAPTER_CONFIG), self.spec.lora.given())
         elif location.base():
             if self.quantization:
                 raise UserError(f"{location.name} is an adapter; put a `merge` stage before a quantized classifier")

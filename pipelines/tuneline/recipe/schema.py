@@ -1,7 +1,7 @@
 """A recipe and its kinds of stage."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Discriminator, Field, PositiveFloat, PositiveInt, Tag, model_validator
 
@@ -153,7 +153,7 @@ class Merge(Section):
 
 
 Stage = Tokenizer | Mlm | Classification | Tagging | Translation | Sft | Dpo | Merge
-KINDS = ("tokenizer", "mlm", "classification", "tagging", "translation", "sft", "dpo", "merge")
+KINDS = tuple(get_args(stage.model_fields["kind"].annotation)[0] for stage in get_args(Stage))
 
 
 def _known_kind(stage: Any) -> Any:
@@ -188,6 +188,11 @@ class Recipe(Section):
     """ISO 639 codes, for the model cards."""
     seed: Seed = 42
     stages: dict[str, Annotated[Stage, Field(discriminator="kind"), BeforeValidator(_known_kind)]] = Field(min_length=1)
+
+    @classmethod
+    def json_schema_for_editors(cls) -> dict[str, Any]:
+        """A file need not give `name`, which the loader takes from the file's own."""
+        return cls.model_json_schema() | {"required": ["stages"]}
 
     @model_validator(mode="after")
     def _chained(self) -> Self:

@@ -26,7 +26,8 @@ from tuneline.engine.verify import fingerprint_logits, require_same_logits
 from tuneline.evaluation.intervals import Scores
 from tuneline.models.describe import Head, fresh_config, resolve_max_length, tokenizer_digest
 from tuneline.models.load import load_for_inference
-from tuneline.models.locate import Location, write_notes
+from tuneline.models.locate import ADAPTER_CONFIG, Location, write_notes
+from tuneline.models.lora import check_stackable
 from tuneline.models.start import Start
 from tuneline.recipe.sections import Fresh
 from tuneline.stages.base import Job, Stage
@@ -130,10 +131,19 @@ class TrainedStage(Stage):
         return found
 
     def plan(self) -> dict[str, Any]:
+        if (earlier := self._adapter_beneath()) is not None and self.start.saves_adapter:
+            check_stackable(earlier, self.spec.lora.given())
         return outlook(self.start, self.steps(Layout(self.head)), self.eval_examples, self.tokenizer) | {
             "max_length": self.max_length,
             "warnings": self.warnings(),
         }
+
+    def _adapter_beneath(self) -> dict[str, Any] | None:
+        """The settings of the adapter that this stage starts from, whether or not it has been trained yet."""
+        pending = self.job.pending
+        if isinstance(pending, TrainedStage):
+            return pending.spec.lora.given() if pending.start.saves_adapter else None
+        return self.start.location and self.start.location.read(ADAPTER_CONFIG)
 
     def run(self, model_folder: Path, checkpoints: Path) -> dict[str, Any]:
         work = Checkpoints(checkpoints, self.spec.train.save_total_limit)

@@ -1,0 +1,32 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.installed
+
+.PHONY: install quickstart test test-slow lint schema
+
+install: $(READY)
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint constraints.txt torch
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+quickstart: $(READY)
+	$(BIN)/tuneline run quickstart
+
+test: $(READY)
+	$(BIN)/pytest --quiet --numprocesses 2
+
+test-slow: $(READY)
+	$(BIN)/pytest --quiet --numprocesses 2 -m slow
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+schema: $(READY)
+	$(BIN)/python -c "import json; from tuneline.recipe.schema import Recipe; \
+	print(json.dumps(Recipe.json_schema_for_editors(), indent=1))" > docs/recipe.schema.json

@@ -1,0 +1,103 @@
+"""Attention, the output layer, dropout and the DPO loss, each against its plain form or a value worked by hand."""
+
+import math
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+from tuneline.engine import attention, head
+from tuneline.engine.dropout import dropout_on_cpu
+from tuneline.engine.losses import dpo_loss
+from tuneline.engine.segments import Packing, Segments
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_attention_equals_one_dense_mask(seed):
+    random = np.random.default_rng(seed)
+    torch.manual_seed(seed)
+    lengths = random.integers(1, [8, 40, 150][seed % 3], size=random.integers(1, 7))
+    causal, window = bool(seed % 2), [None, 5][seed // 2 % 2]
+    tokens, dropout = int(lengths.sum()), [0.0, 1e-300][seed // 12]  # any dropout takes the written-out formula
+    query, key, value = (
+        torch.randn(1, heads, tokens, 8, dtype=torch.double, requires_grad=True) for heads in (4, 2, 2)
+    )
+
+    owner, ahead = (
+        torch.from_numpy(np.repeat(np.arange(len(lengths)), lengths)),
+        torch.arange(tokens) - torch.arange(tokens)[:, None],
+    )
+    visible = (owner == owner[:, None]) & (ahead <= (0 if causal else tokens)) & (ahead.abs() < (window or tokens))
+    expected = functional.scaled_dot_product_attention(query, key, value, visible, enable_gqa=True).transpose(1, 2)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(attention, "dropout_on_cpu", lambda weights, p: weights)
+        packing, layer = Packing(Segments(lengths, lengths, CPU)), SimpleNamespace(is_causal=causal)
+        actual, _ = attention.packed_attention(
+            layer, query, key, value, None, packing, dropout=dropout, sliding_window=window
+        )
+
+    upstream = torch.randn_like(expected)
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(output, (query, key, value), upstream) for output in (actual, expected))
+    )
+
+
+def test_the_flash_call_fits_the_operator_in_both_directions():
+    meta = torch.device("meta")
+    segments = Segments(np.array([5, 2]), np.array([5, 4]), meta, np.array([0, 1, 2, 3, 4, 0, 1, 5, 6]))
+    query, key, value = (
+        torch.empty(7, heads, 64, dtype=torch.bfloat16, device=meta, requires_grad=True) for heads in (4, 2, 2)
+    )
+    output = attention._flash(query, key, value, segments, causal=True, window=3, scale=0.125, dropout=0.1)
+    assert output.shape == query.shape
+    assert [gradient.shape for gradient in torch.autograd.grad(output.sum(), (query, key))] == [query.shape, key.shape]
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.2])
+@pytest.mark.parametrize("tile", [2**27, 150])
+def test_the_tiled_head_equals_cross_entropy(monkeypatch, tile, smoothing):
+    monkeypatch.setattr(head, "_TILE", tile)
+    monkeypatch.setitem(head._STRIP, "cpu", 100)
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape, requires_grad=True) for shape in ((11, 6), (37, 6), (37,))]
+    targets, upstream = torch.randint(37, (11,)).index_fill(0, torch.tensor([3, 10]), -100), torch.randn(11)
+    expected = -functional.cross_entropy(
+        functional.linear(*inputs), targets, reduction="none", label_smoothing=smoothing
+    )
+    actual = head.target_log_probs(*inputs, targets, smoothing)
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(output, inputs, upstream) for output in (actual, expected)))
+
+
+def test_logits_far_from_zero_keep_their_precision_in_bf16():
+    torch.manual_seed(0)
+    hidden, weight, targets = torch.randn(64, 32) + 1, 0.3 * torch.randn(640, 32) - 3, torch.randint(640, (64,))
+    exact = head.pick(hidden @ weight.T, targets)
+    with torch.autocast("cpu", torch.bfloat16):
+        ours, plain = head.target_log_probs(hidden, weight, None, targets), head.pick(hidden @ weight.T, targets)
+    assert (ours - exact).abs().mean() < 0.02 < 0.1 < (plain - exact).abs().mean()
+
+
+def test_dropout_has_its_rate_and_scale_and_follows_the_seed():
+    values = torch.ones(400_001, requires_grad=True)
+    torch.manual_seed(1)
+    first, second = dropout_on_cpu(values, 0.1), dropout_on_cpu(values, 0.1)
+    assert (first == 0).float().mean().item() == pytest.approx(0.1, abs=0.002)
+    assert first.max().item() == pytest.approx(1 / 0.9, rel=1e-4)
+    assert ((first == 0) & (second == 0)).float().mean().item() == pytest.approx(0.01, abs=0.001)
+    assert torch.equal(torch.autograd.grad(first.sum(), values)[0], first)
+    torch.manual_seed(1)
+    assert torch.equal(dropout_on_cpu(values, 0.1), first)
+
+
+def test_dpo_losses_worked_by_hand():
+    policy, reference, lengths = torch.tensor([[-10.0, -20.0]]), torch.tensor([[-12.0, -17.0]]), torch.tensor([[4, 6]])
+    # The ratios are +2 and -3. Sigmoid: the margin is 0.1 * 5. IPO: 2/4 + 3/6 = 1, against 1 / (2 * 0.1) = 5.
+    assert dpo_loss(policy, reference, lengths, 0.1).item() == pytest.approx(math.log(1 + math.exp(-0.5)))
+    assert dpo_loss(policy, reference, lengths, 0.1, "ipo").item() == pytest.approx(16)
+    assert dpo_loss(policy, policy, lengths, 0.1).item() == pytest.approx(math.log(2))

@@ -1,0 +1,134 @@
+"""What training gets right by default."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from support import both_sides, fit, make_stage, quick, sample
+from tuneline import UserError
+from tuneline.engine import budget, forward
+from tuneline.engine.scorer import Scorer
+
+
+def test_weights_stored_in_bf16_are_trained_in_fp32(tmp_path, tiny):
+    stage = quick(
+        "sft",
+        tiny("llama", dtype=torch.bfloat16),
+        "sample:instructions",
+        precision="bf16",
+        train={"learning_rate": 2e-5},
+    )
+    model, first, _ = fit(tmp_path, stage)
+    name = "model.layers.0.mlp.up_proj.weight"
+    assert model.get_parameter(name).dtype == torch.float32
+    assert (model.get_parameter(name).cpu() != first[name]).float().mean() > 0.99
+
+
+@pytest.mark.parametrize("engine", ["packed", "trl"])
+def test_the_loss_on_texts_is_the_mean_over_predicted_tokens(tmp_path, tiny, engine):
+    texts = ["Short.", "A somewhat longer text than that.", "Hi", "The last of four texts is here."]
+    data = both_sides(tmp_path, [{"text": text} for text in texts])
+    train = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4}
+    *_, losses = fit(tmp_path, quick("sft", tiny("gpt2"), data, 1, engine=engine, train=train))
+
+    tokenizer, model = (
+        auto.from_pretrained(tiny("gpt2")) for auto in (transformers.AutoTokenizer, transformers.AutoModelForCausalLM)
+    )
+    rows = [torch.tensor(tokenizer(text + "</s>").input_ids) for text in texts]
+    each = [
+        torch.nn.functional.cross_entropy(model(ids[None]).logits[0, :-1], ids[1:], reduction="none") for ids in rows
+    ]
+    assert losses == pytest.approx([torch.cat(each).mean().item()], abs=1e-5)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("engine", ["packed", "trl"])
+def test_dpo_starts_at_ln_2_whatever_the_dropout(tmp_path, tiny, engine, precision):
+    for model in (tiny("gpt2", resid_pdrop=0.3, attn_pdrop=0.3), tiny("llama", attention_dropout=0.3)):
+        *_, losses = fit(tmp_path, quick("dpo", model, "sample:preferences", 1, engine=engine, precision=precision))
+        assert losses == pytest.approx([math.log(2)], abs=1e-5)
+
+
+@pytest.mark.parametrize("engine", ["packed", "trl"])
+def test_a_score_does_not_depend_on_batch_mates(tmp_path, tiny, engine):
+    stage = make_stage(tmp_path, quick("dpo", tiny("mistral"), "sample:preferences", engine=engine))
+    scorer, examples = stage.scorer(stage.start.build()), list(stage.eval_examples)
+    for together, example in zip(scorer.log_probs(examples), examples, strict=True):
+        np.testing.assert_allclose(together, scorer.log_probs([example])[0], atol=1e-5)
+
+
+@pytest.mark.parametrize(("family", "reason"), [("gemma2", "softcap"), ("bloom", "attention interface")])
+def test_a_model_that_cannot_be_packed_falls_back_or_is_refused(tmp_path, tiny, capsys, family, reason):
+    stage = make_stage(tmp_path, quick("sft", tiny(family), "sample:instructions"))
+    assert stage.scorer(stage.start.build()).packed is None
+    assert reason in capsys.readouterr().err
+    stage = make_stage(tmp_path, quick("sft", tiny(family), "sample:instructions", engine="packed"))
+    with pytest.raises(UserError, match=reason):
+        stage.scorer(stage.start.build())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_start_up_check_notices_wrong_positions(tmp_path, tiny, monkeypatch, dtype):
+    stage = make_stage(tmp_path, quick("mlm", tiny("roberta"), "sample:reviews"))
+    model, examples = stage.start.build().to(dtype), stage.fixed_masks
+    precision = "fp32" if dtype == torch.float32 else "bf16"
+    assert Scorer.checked(model, "masked", precision, examples).packed
+    monkeypatch.setattr(forward.Layout, "of", lambda model, head: forward.Layout(head, position_offset=0))
+    with pytest.raises(UserError, match="not the same"):
+        Scorer.checked(model, "masked", precision, examples, "packed")
+
+
+def test_masks_are_fresh_each_epoch_fixed_for_scoring_and_80_10_10(tmp_path, tiny):
+    stage = make_stage(tmp_path, quick("mlm", tiny("bert"), "sample:instructions"))
+    examples = list(stage.train_examples)
+    views = [[stage.view(example, epoch, index) for index, example in enumerate(examples)] for epoch in range(20)]
+    assert not np.array_equal(*(np.concatenate([view.labels for view in views[epoch]]) for epoch in (0, 1)))
+    assert np.array_equal(views[3][5].input_ids, stage.view(examples[5], 3, 5).input_ids)
+
+    ids, labels = (
+        np.concatenate([getattr(view, name) for epoch in views for view in epoch]) for name in ("input_ids", "labels")
+    )
+    chosen = labels != -100
+    assert not np.isin(labels, stage.tokenizer.all_special_ids).any()
+    assert chosen.sum() / (len(ids) - 2 * 20 * len(examples)) == pytest.approx(0.15, abs=0.005)
+    assert (ids[chosen] == stage.mask_id).mean() == pytest.approx(0.8, abs=0.015)
+    assert (ids[chosen] == labels[chosen]).mean() == pytest.approx(0.1, abs=0.01)
+    scorer = stage.scorer(stage.start.build())
+    again = make_stage(
+        tmp_path, quick("mlm", tiny("bert"), "sample:instructions", train={"per_device_train_batch_size": 1})
+    )
+    assert stage.score(scorer, None).values == again.score(scorer, None).values
+
+
+def test_every_example_is_seen_once_an_epoch(tmp_path, tiny):
+    stage = make_stage(tmp_path, quick("sft", tiny("gpt2"), both_sides(tmp_path, sample("instructions", 11)), 6))
+    steps = stage.steps(forward.Layout("causal"))
+    seen = [index for step in steps.whole_run() for part in step["passes"] for index in part.indices]
+    assert sorted(seen[:11]) == sorted(seen[11:]) == list(range(11))
+    assert seen[:11] != seen[11:]
+
+
+@pytest.mark.parametrize(
+    ("room", "expected"),
+    [
+        (10_000, budget.Budget(4000, False)),
+        (2000, budget.Budget(1777, False)),
+        (500, budget.Budget(500, False)),
+        (499, budget.Budget(4000, True)),
+    ],
+)
+def test_the_budget_splits_before_it_recomputes(room, expected):
+    def fits(trial):
+        return trial.tokens / (10 if trial.recompute else 1) <= room
+
+    assert budget.find_budget(fits, longest=500, step=4000, recompute=None, remedies="") == expected
+
+
+def test_an_example_that_cannot_fit_is_refused_with_what_would_help(tmp_path, tiny, monkeypatch):
+    monkeypatch.setattr(budget, "activation_bytes", lambda *_: 10**15)
+    monkeypatch.setattr(budget, "probe_fits", lambda *_: lambda trial: False)
+    with pytest.raises(UserError, match=r"one example of \d+ tokens does not fit.*max_length.*lora.*4bit"):
+        fit(tmp_path, quick("sft", tiny("gpt2"), "sample:instructions"))

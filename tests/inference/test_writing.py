@@ -1,0 +1,82 @@
+"""`generate` and `chat`."""
+
+import pytest
+import torch
+import transformers
+
+import tuneline
+from support import cli, write_rows
+from tuneline import UserError
+
+PROMPTS = ["The food was", "Why", "", "A much longer prompt than any of the others is"]
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+def test_a_batch_equals_stock_generation_one_at_a_time(tmp_path, tiny, beams):
+    tokenizer, model = (
+        auto.from_pretrained(tiny("llama")) for auto in (transformers.AutoTokenizer, transformers.AutoModelForCausalLM)
+    )
+    expected = []
+    for prompt in PROMPTS:
+        inputs = tokenizer(prompt, return_tensors="pt")
+        output = model.generate(**inputs, max_new_tokens=8, num_beams=beams)
+        expected.append(tokenizer.decode(output[0, inputs.input_ids.shape[1] :], skip_special_tokens=True))
+    file = write_rows(tmp_path / "in.jsonl", [{"prompt": prompt} for prompt in PROMPTS])
+    assert [
+        row["completion"] for row in tuneline.generate(tiny("llama"), input=file, max_new_tokens=8, beams=beams)
+    ] == expected
+
+
+def test_sampling_follows_the_seed_and_its_limits(tiny):
+    def write(**options):
+        return tuneline.generate(tiny("gpt2"), "The food was", max_new_tokens=10, **options)
+
+    assert write(temperature=1.5, seed=1) == write(temperature=1.5, seed=1) != write(temperature=1.5, seed=2)
+    assert write(top_k=1) == write(top_p=1e-6) == write(temperature=0) == write()
+    with pytest.raises(UserError, match="top_p must be"):
+        write(top_p=2)
+    with pytest.raises(UserError, match="no room"):
+        tuneline.generate(tiny("gpt2"), "word " * 200)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_what_is_streamed_is_what_is_returned_and_never_holds_a_stop_string(tiny, seed):
+    options = {"max_new_tokens": 30, "temperature": 2.0, "seed": seed}
+    whole, pieces = tuneline.generate(tiny("gpt2"), "The", **options), []
+    stop = next(whole[at : at + 6] for at in range(20, len(whole)) if "\ufffd" not in whole[at : at + 6])
+    text = tuneline.generate(tiny("gpt2"), "The", stop=stop, on_text=pieces.append, **options)
+    assert text == "".join(pieces) == whole[: whole.index(stop)] and len(pieces) > 2
+
+
+def test_chat_on_a_base_model_stops_before_speaking_for_the_user_and_sheds_old_turns(tiny, monkeypatch):
+    conversation = tuneline.chat(tiny("gpt2"), "Be kind.", max_new_tokens=20)
+    tokenizer, seen = conversation.writer.tokenizer, []
+    script = torch.tensor([tokenizer(" Yes.\n\nHuman: And you?").input_ids])
+
+    def generate(input_ids, **_):
+        seen.append(tokenizer.decode(input_ids[0]))
+        return torch.cat([input_ids.cpu(), script], dim=1)
+
+    monkeypatch.setattr(conversation.writer.model, "generate", generate)
+    assert [conversation.say(f"Question {number}") for number in range(6)] == ["Yes."] * 6
+    assert seen[1] == "Be kind.\n\nHuman: Question 0\n\nAssistant: Yes.</s>\n\nHuman: Question 1\n\nAssistant:"
+    assert (
+        seen[-1].startswith("Be kind.\n\nHuman: Question") and "Question 0" not in seen[-1] and "Question 4" in seen[-1]
+    )
+    assert max(len(tokenizer(prompt).input_ids) for prompt in seen) <= 96 - 20
+
+
+def test_an_adapter_says_what_its_merged_model_says(tour):
+    replies = [tuneline.chat(tour.model(stage), max_new_tokens=8).say("What is a cat?") for stage in ("dpo", "merge")]
+    assert (
+        replies[0]
+        == replies[1]
+        == tuneline.generate(tour.model("dpo"), "What is a cat?", as_chat=True, max_new_tokens=8)
+    )
+
+
+@pytest.mark.slow
+def test_the_chat_command_answers_each_line(tour):
+    done = cli("chat", tour.folder / "dpo", "--max-new-tokens", 4, input="Hello\n/reset\nHello\n/exit\nUnread\n")
+    first, second = done.stdout.splitlines()
+    assert first == second

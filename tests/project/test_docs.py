@@ -1,0 +1,87 @@
+"""The manual's recipes and snippets are real, and it names every key and option."""
+
+import re
+import shlex
+
+import pytest
+import typer
+
+import tuneline
+from support import ROOT, sample, write_rows
+from tuneline.cli import app
+from tuneline.recipe import documents, schema, sections
+from tuneline.recipe.load import build_recipe
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+COMMANDS = typer.main.get_command(app).commands
+
+
+def blocks(language):
+    return [
+        (page, text)
+        for page in PAGES
+        for text in re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.S)
+    ]
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text(encoding="utf-8")):
+            assert (page.parent / target).exists(), (page, target)
+
+
+def test_every_key_and_option_is_documented():
+    keys, options = ((ROOT / "docs" / name).read_text() for name in ("recipes.md", "commands.md"))
+    models = [schema.Recipe, *schema.Stage.__args__, sections.Data, sections.Fresh, sections.Train, sections.Lora]
+    assert [key for model in models for key in model.model_fields if f"`{key}`" not in keys] == []
+    flags = [
+        flag
+        for command in COMMANDS.values()
+        for parameter in command.params
+        for flag in parameter.opts
+        if flag.startswith("--")
+    ]
+    assert [flag for flag in flags if flag not in options] == []
+
+
+def test_every_command_line_parses():
+    lines = [line for _, text in blocks("sh") for line in text.replace("\\\n", " ").splitlines()]
+    calls = [found[1] for line in lines if (found := re.search(r"(?:^|-m |bin/)tuneline (\w[^>|]*)", line))]
+    assert len(calls) > 15
+    for name, *arguments in (shlex.split(call, comments=True) for call in calls):
+        COMMANDS[name].make_context(name, arguments)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "text", [text for _, text in blocks("yaml") if "stages:" in text], ids=lambda text: str(len(text))
+)
+def test_every_recipe_runs_with_tiny_models_in_place_of_the_hubs(tmp_path, tiny, text):
+    twins = {
+        "HuggingFaceTB/SmolLM2-135M": "llama",
+        "openai-community/gpt2": "gpt2",
+        "distilbert/distilbert-base-uncased": "distilbert",
+    }
+    for hub, family in twins.items():
+        text = text.replace(hub, tiny(family, max_position_embeddings=514))
+    text = text.replace("tatsu-lab/alpaca", "sample:instructions").replace("Anthropic/hh-rlhf", "sample:preferences")
+    write_rows(tmp_path / "chats.jsonl", sample("instructions"))
+    write_rows(tmp_path / "pairs.jsonl", sample("preferences"))
+    (tmp_path / "reviews.csv").write_text(
+        "Review,Rating\n" + "".join(f'"{row["text"]}",{row["label"]}\n' for row in sample("reviews"))
+    )
+    (tmp_path / "recipe.yaml").write_text(text)
+    stages = build_recipe({"name": "page"} | documents.parse(text), tmp_path).stages
+    assert tuneline.run(tmp_path / "recipe.yaml", smoke=True).metrics.keys() == stages.keys()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("page", "text"),
+    [block for block in blocks("python") if "import tuneline\n" in block[1]],
+    ids=lambda part: getattr(part, "name", ""),
+)
+def test_every_python_snippet_runs(tmp_path, monkeypatch, capsys, page, text):
+    monkeypatch.chdir(tmp_path)
+    exec(text, {})
+    assert capsys.readouterr().out

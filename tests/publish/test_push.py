@@ -1,0 +1,152 @@
+"""The real Hub client against a stand-in."""
+
+import os
+import shutil
+import subprocess
+import sys
+from importlib import import_module
+
+import pytest
+import torch
+import transformers
+from huggingface_hub import constants
+
+import tuneline
+from publish.stand_in import TOKEN, Repo, StandIn
+from support import cli, quick, write_recipe
+from tuneline import UserError
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    server = StandIn()
+    for name, value in {"ENDPOINT": server.url, "HF_HUB_OFFLINE": False, "HF_HUB_DISABLE_XET": True}.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    monkeypatch.setattr(import_module("tuneline.publish.push"), "_PAUSES", (0, 0))
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def test_one_private_commit_holds_the_allowed_files_and_no_local_path(tmp_path, tour, hub):
+    stage = shutil.copytree(tour.folder / "classify", tmp_path / "classify")
+    for stray in (".env", "optimizer.pt", "rows.csv", "secrets.py", "secrets.json"):
+        (stage / "model" / stray).write_text("private")
+    assert tuneline.push(stage, "me/model") == f"{hub.url}/me/model"
+    repo = hub.repos["me/model"]
+    assert (repo.private, repo.commits) == (True, 1)
+    assert repo.files.keys() == {path.name for path in tour.model("classify").iterdir()}
+    assert not [name for name, data in repo.files.items() if str(tour.folder.parent).encode() in data]
+    assert b'MODEL = "me/model"' in repo.files["README.md"]
+
+
+def test_visibility_is_never_a_surprise(tour, hub):
+    hub.repos |= {"me/open": Repo(private=False), "me/closed": Repo(private=True)}
+    with pytest.raises(UserError, match=r"is public\. Pass --public"):
+        tuneline.push(tour.folder / "sft", "me/open")
+    with pytest.raises(UserError, match="would show its history"):
+        tuneline.push(tour.folder / "sft", "me/closed", public=True)
+    assert not hub.repos["me/open"].files and not hub.repos["me/closed"].files
+    tuneline.push(tour.folder / "sft", "me/new", public=True)
+    assert not hub.repos["me/new"].private
+
+
+def test_files_that_would_shadow_the_model_go_in_the_same_commit(tour, hub):
+    stale = [
+        "adapter_config.json",
+        "adapter_model.safetensors",
+        "pytorch_model.bin",
+        "model.safetensors.index.json",
+        "vocab.txt",
+    ]
+    hub.repos["me/model"] = repo = Repo(True, dict.fromkeys([*stale, ".gitattributes", "paper.pdf"], b"old"))
+    tuneline.push(tour.folder / "dpo", "me/model")  # an adapter on a local base, so it arrives merged
+    assert repo.commits == 1 and not repo.files.keys() & set(stale)
+    assert repo.files.keys() >= {".gitattributes", "paper.pdf", "model.safetensors", "recipe.lock.yaml"}
+
+
+@pytest.mark.parametrize(
+    "fault", [("/commit/", 429), ("/commit/", "drop"), ("/repos/create", 503), ("/blobs/", "drop")]
+)
+def test_a_passing_fault_is_retried(tour, hub, fault):
+    hub.faults.append(fault)
+    tuneline.push(tour.folder / "sft", "me/model")
+    assert not hub.faults and hub.repos["me/model"].commits == 1
+
+
+@pytest.mark.parametrize(
+    ("token", "fault", "message"),
+    [("", None, "no Hub token"), ("hf_wrong", None, r"refused the token \(HTTP 401\)"), (TOKEN, 429, "too many requests"), (TOKEN, "drop", "connection to the Hub failed")],
+)  # fmt: skip
+def test_a_lasting_fault_is_named_and_publishes_nothing(tour, hub, monkeypatch, tmp_path, token, fault, message):
+    monkeypatch.setenv("HF_TOKEN", token)
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "none"))
+    hub.faults += [("/commit/", fault)] * 9 * bool(fault)
+    with pytest.raises(UserError, match=message) as refusal:
+        tuneline.push(tour.folder / "sft", "me/model")
+    assert "hf_" not in str(refusal.value) and not any(repo.files for repo in hub.repos.values())
+
+
+STRANGER = """
+import sys, torch, transformers
+sys.modules["tuneline"] = sys.modules["tuneline_models"] = None
+logits = {}
+for name, auto in zip(sys.argv[2::2], sys.argv[3::2]):
+    model = getattr(transformers, auto).from_pretrained(name, trust_remote_code=True)
+    logits[name] = model(transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=True)("Hello", return_tensors="pt").input_ids).logits
+torch.save(logits, sys.argv[1])
+"""
+
+
+@pytest.mark.slow
+def test_a_stranger_loads_each_kind_of_model_by_its_id(tmp_path, tiny, tour, hub):
+    def environment(home):
+        return os.environ | {
+            "HF_ENDPOINT": hub.url,
+            "HF_HOME": str(tmp_path / home),
+            "HF_HUB_OFFLINE": "0",
+            "HF_HUB_DISABLE_XET": "1",
+        }
+
+    hub.repos["someone/base"] = Repo(
+        False, {path.name: path.read_bytes() for path in (tmp_path / tiny("gpt2")).iterdir()}
+    )
+    chats = {"source": "sample:instructions", "eval_limit": 2}
+    recipe = write_recipe(
+        tmp_path,
+        full=quick("sft", "someone/base", chats),
+        adapter=quick("sft", "someone/base", chats, lora={"r": 2}),
+        classifier=quick("classification", tiny("bert"), "sample:reviews", lora={"r": 2}),
+    )
+    cli("run", recipe, "--out", tmp_path / "run", env=environment("mine"))
+    assert hub.repos["someone/base"].sha in (tmp_path / "run" / "recipe.lock.yaml").read_text() and len(hub.repos) == 1
+    folders = {name: tmp_path / "run" / name / "model" for name in ("full", "adapter", "classifier")} | {
+        "ours": tour.model("dpo")
+    }
+    autos = dict.fromkeys(folders, "AutoModelForCausalLM") | {"classifier": "AutoModelForSequenceClassification"}
+    for name, folder in folders.items():
+        cli("push", folder.parent, f"me/{name}", env=environment("mine"))
+    assert (
+        "adapter_config.json" in hub.repos["me/adapter"].files
+        and b"base_model_relation: adapter" in hub.repos["me/adapter"].files["README.md"]
+    )
+
+    arguments = [part for name in folders for part in (f"me/{name}", autos[name])]
+    subprocess.run(
+        [sys.executable, "-c", STRANGER, tmp_path / "logits.pt", *arguments], env=environment("empty"), check=True
+    )
+    for name, folder in folders.items():
+        ids = transformers.AutoTokenizer.from_pretrained(folder)("Hello", return_tensors="pt").input_ids
+        if name == "adapter":
+            model = transformers.AutoModelForCausalLM.from_pretrained(tiny("gpt2"))
+            model.load_adapter(str(folder))
+        else:
+            model = getattr(transformers, autos[name]).from_pretrained(folder)
+        torch.testing.assert_close(
+            torch.load(tmp_path / "logits.pt")[f"me/{name}"], model(ids).logits, atol=1e-5, rtol=0
+        )
+    assert (
+        cli("generate", "me/adapter", "Hello", env=environment("empty")).stdout
+        == cli("generate", folders["adapter"], "Hello", env=environment("mine")).stdout
+    )

@@ -11,6 +11,8 @@ from tuneline.engine.dropout import dropout_on_cpu
 from tuneline.engine.segments import Block, Packing, Segments
 
 PACKED = "tuneline_packed"
+# On a CPU, SDPA is faster in fp32 than in bf16, and so is the formula up to this many keys.
+_SMALL = 128
 
 
 class Unpackable(Exception):
@@ -41,7 +43,8 @@ def packed_attention(
     # Rotary embeddings leave queries and keys in fp32 under autocast.
     query, key, value = (tensor.squeeze(0).transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
     attend = _flash if has_flash(query) else _blockwise
-    mixed = attend(query, key, value, segments, causal, sliding_window, scaling or query.shape[-1] ** -0.5, dropout)
+    with torch.autocast(query.device.type, enabled=False):
+        mixed = attend(query, key, value, segments, causal, sliding_window, scaling or query.shape[-1] ** -0.5, dropout)
     return mixed.unsqueeze(0), None
 
 
@@ -125,13 +128,16 @@ def _attend(
     groups = query.shape[1] // key.shape[1]
     if groups > 1:
         key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
-    if dropout and query.is_cpu:  # where SDPA would fall back to this formula, in fp32 and with slower random numbers
+    dtype, written_out = value.dtype, bool(dropout) and query.is_cpu
+    if query.is_cpu and dtype.itemsize < 4 and (not written_out or block.shape[2] <= _SMALL):
+        query, key, value = query.float(), key.float(), value.float()
+    if written_out:  # SDPA would fall back to this formula too, always in fp32 and with slower random numbers
         scores = (query * scale) @ key.mT
         mask = block.mask(causal, window, scores.dtype)
-        return dropout_on_cpu((scores if mask is None else scores.add_(mask)).softmax(-1), dropout) @ value
-    triangle = causal and (block.queries == block.keys).all() and (window is None or window >= block.shape[2])
+        return (dropout_on_cpu((scores if mask is None else scores.add_(mask)).softmax(-1), dropout) @ value).to(dtype)
+    triangle = causal and bool((block.queries == block.keys).all()) and (window is None or window >= block.shape[2])
     mask = None if triangle else block.mask(causal, window, query.dtype)
-    return scaled_dot_product_attention(query, key, value, mask, dropout, is_causal=bool(triangle), scale=scale)
+    return scaled_dot_product_attention(query, key, value, mask, dropout, is_causal=triangle, scale=scale).to(dtype)
 
 
 AttentionInterface.register(PACKED, packed_attention)

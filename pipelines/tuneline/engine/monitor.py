@@ -12,6 +12,7 @@ import torch
 from transformers import TrainerCallback
 
 from tuneline import processes
+from tuneline.allocator import Ceiling
 from tuneline.console import progress, say
 from tuneline.engine.trainer import StepwiseTrainer
 from tuneline.errors import Interrupted, UserError
@@ -23,7 +24,7 @@ _MOST_TIME_SAVING = 0.02  # a model that is slow to save is saved less often
 class Monitor(TrainerCallback):
     def __init__(self, trainer: StepwiseTrainer) -> None:
         self.trainer = trainer
-        self.signal = 0
+        self.signal, self.ceiling = 0, Ceiling()
         self.loss = math.nan
         self.advance: Callable[..., None] = lambda *_: None
         self.started = self.saving_since = time.monotonic()
@@ -54,6 +55,8 @@ class Monitor(TrainerCallback):
             * (not math.isnan(self.loss)),
         )
         self.signal, due = processes.largest([self.signal, now > self.next_save])
+        if args.device.type == "cpu":
+            self.ceiling.keep()
         last = state.global_step >= state.max_steps
         # After the last step the model itself is saved, and a checkpoint would only delay that.
         control.should_save = bool(self.signal) or ((control.should_save or bool(due)) and not last)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tuneline import hardware, processes
+from tuneline.allocator import Ceiling
 from tuneline.console import progress, say
 from tuneline.data.examples import Example
 from tuneline.engine.attention import Unpackable
@@ -30,10 +31,12 @@ def in_batches(batches: list[list[int]], compute: Callable[[list[int]], Sequence
     """Share batches of indices out among the processes, and give each of them every result, by index."""
     mine = batches[processes.rank() :: processes.count()]
     results: dict[int, T] = {}
+    ceiling = Ceiling()
     with progress(label, sum(map(len, mine))) as advance:
         for batch in mine:
             results.update(zip(batch, compute(batch), strict=True))
             advance(len(batch))
+            ceiling.keep()
     everyone = {index: result for part in processes.gather(results) for index, result in part.items()}
     return [everyone[index] for index in sorted(everyone)]
 

@@ -35,17 +35,53 @@ _LLAMA = {
 }
 _BERT = _LLAMA | {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 CONFIGS = {
-    "gpt2": ("causal", {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 96, "initializer_range": 0.1, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}),
+    "gpt2": (
+        "causal",
+        {
+            "n_embd": 32,
+            "n_layer": 2,
+            "n_head": 4,
+            "n_positions": 96,
+            "initializer_range": 0.1,
+            "resid_pdrop": 0.0,
+            "embd_pdrop": 0.0,
+            "attn_pdrop": 0.0,
+        },
+    ),
     "llama": ("causal", _LLAMA | {"num_key_value_heads": 2}),
     "mistral": ("causal", _LLAMA | {"num_key_value_heads": 2, "sliding_window": 7}),
     "gemma2": ("causal", _LLAMA | {"num_key_value_heads": 2, "head_dim": 8}),
     "bloom": ("causal", {"hidden_size": 32, "n_layer": 2, "n_head": 4}),
     "bert": ("masked", _BERT),
     "roberta": ("masked", _BERT),
-    "distilbert": ("masked", {"dim": 32, "hidden_dim": 64, "n_layers": 2, "n_heads": 4, "max_position_embeddings": 96, "initializer_range": 0.1, "dropout": 0.0, "attention_dropout": 0.0, "seq_classif_dropout": 0.0}),
-    "t5": ("seq2seq", {"d_model": 32, "d_ff": 64, "d_kv": 8, "num_layers": 1, "num_heads": 4, "dropout_rate": 0.0, "decoder_start_token_id": 0}),
+    "distilbert": (
+        "masked",
+        {
+            "dim": 32,
+            "hidden_dim": 64,
+            "n_layers": 2,
+            "n_heads": 4,
+            "max_position_embeddings": 96,
+            "initializer_range": 0.1,
+            "dropout": 0.0,
+            "attention_dropout": 0.0,
+            "seq_classif_dropout": 0.0,
+        },
+    ),
+    "t5": (
+        "seq2seq",
+        {
+            "d_model": 32,
+            "d_ff": 64,
+            "d_kv": 8,
+            "num_layers": 1,
+            "num_heads": 4,
+            "dropout_rate": 0.0,
+            "decoder_start_token_id": 0,
+        },
+    ),
     "tuneline": ("masked", _LLAMA | {"dropout": 0.0}),
-}  # fmt: skip
+}
 
 
 def sample(name, count=None):

@@ -14,9 +14,7 @@ from pathlib import Path
 import psutil
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # mallopt's parameters
-_GLIBC = (
-    ctypes.CDLL(None) if platform.system() == "Linux" and hasattr(ctypes.CDLL(None), "gnu_get_libc_version") else None
-)
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def ask_for_huge_pages() -> None:
@@ -42,7 +40,7 @@ def reusing_memory() -> Iterator[None]:
 
 
 class Ceiling:
-    """Blocks of ever new sizes leave holes that nothing fits. Called after each step, this keeps them to a small share."""
+    """Blocks of ever new sizes leave holes that nothing fits. Called after each step, this keeps them few."""
 
     def __init__(self) -> None:
         self.process, self.needed = psutil.Process(), 0

@@ -20,9 +20,10 @@ def unknown(what: str, name: object, valid: Iterable[str]) -> str:
 @contextmanager
 def blame(subject: str, *causes: type[Exception]) -> Iterator[None]:
     """Put `subject` in front of any UserError raised inside, and turn a library's `causes` into one."""
+    caught: tuple[type[Exception], ...] = (UserError, *causes)
     try:
         yield
-    except (UserError, *causes) as error:
+    except caught as error:
         raise UserError(f"{subject}: {error}") from error
 
 

@@ -4,15 +4,12 @@ import gc
 import os
 import platform
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
 from typing import Any
 
 import psutil
 import torch
-from accelerate import PartialState
-from accelerate.utils import parse_flag_from_env
 
-from tuneline import allocator, processes
+from tuneline import allocator, launch, processes
 from tuneline.errors import UserError, unknown
 
 allocator.ask_for_huge_pages()
@@ -20,39 +17,8 @@ allocator.ask_for_huge_pages()
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def is_sharded() -> bool:
-    return parse_flag_from_env("ACCELERATE_USE_FSDP") or parse_flag_from_env("ACCELERATE_USE_DEEPSPEED")
-
-
-@cache
-def launch_state() -> PartialState:
-    """Accelerate's view of the launch. Told that there is only a CPU, it connects the processes over gloo."""
-    cpu = parse_flag_from_env("ACCELERATE_USE_CPU") or not torch.accelerator.is_available()
-    if cpu and is_sharded():
-        raise UserError("FSDP and DeepSpeed need GPUs; on a CPU launch with the `cpu` or `cpu-2` config")
-    if processes.count() > 1 and "MASTER_ADDR" not in os.environ:
-        raise UserError(f"WORLD_SIZE is {processes.count()} but no launcher connects them; use `accelerate launch`")
-    state = PartialState(cpu=cpu)
-    if cpu and _launcher_chose_one_thread():
-        torch.set_num_threads(max(1, _cores() // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))))
-    return state
-
-
-def _launcher_chose_one_thread() -> bool:
-    """`accelerate launch` expects a GPU and sets OMP_NUM_THREADS=1, which would idle all cores but one."""
-    launcher = psutil.Process().parent()
-    if launcher is None or "ACCELERATE_MIXED_PRECISION" not in os.environ or os.environ.get("OMP_NUM_THREADS") != "1":
-        return False
-    return "OMP_NUM_THREADS" not in launcher.environ() and "num_cpu_threads" not in " ".join(launcher.cmdline())
-
-
-def _cores() -> int:
-    physical = psutil.cpu_count(logical=False) or 1
-    return min(physical, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else physical
-
-
 def device() -> torch.device:
-    return launch_state().device
+    return launch.state().device
 
 
 def resolve_precision(precision: str) -> str:

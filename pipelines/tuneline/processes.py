@@ -25,9 +25,9 @@ def _group() -> Any:
     """Connect the processes. They talk through a CPU group, so that agreeing on something never stalls a GPU."""
     import torch.distributed as dist
 
-    from tuneline.hardware import launch_state
+    from tuneline import launch
 
-    launch_state()
+    launch.state()
     if not dist.is_initialized() or dist.get_world_size() != count():
         raise UserError(
             f"{count()} processes were started but are not connected, so each would train and write on its own. "

@@ -17,7 +17,10 @@ MOVING_SYSTEM = (
     "{{ messages[0].content + ' ' if loop.last and messages[0].role == 'system' }}{{ m.content }}[/INST]"
     "{% else %} {{ m.content }}{{ eos_token }}{% endif %}{% endfor %}"
 )
-OWN_END = "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}<unk>\n{% endfor %}{{ '<s>assistant\n' if add_generation_prompt }}"
+OWN_END = (
+    "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}<unk>\n{% endfor %}"
+    "{{ '<s>assistant\n' if add_generation_prompt }}"
+)
 
 
 def talk(*contents, system=None):
@@ -102,21 +105,24 @@ def test_each_reply_follows_the_prompt_tokens_of_inference(template, seed):
 
 
 @pytest.mark.parametrize(
-    ("name", "prompt", "reply"),
+    ("name", "prompt"),
     [
-        ("mistral-7b-instruct-v0.3", ["<s>", "[INST]", "▁Be", "▁brief", "<0x0A>", "<0x0A>", "Hi", "[/INST]"], ["▁Hello", "</s>"]),
-        ("mistral-7b-v0.3", ["<s>", "Be", "▁brief", "<0x0A>", "<0x0A>", "H", "uman", ":", "▁Hi", "<0x0A>", "<0x0A>", "Ass", "istant", ":"], ["▁Hello", "</s>"]),
+        ("mistral-7b-instruct-v0.3", "<s> [INST] ▁Be ▁brief <0x0A> <0x0A> Hi [/INST]"),
+        ("mistral-7b-v0.3", "<s> Be ▁brief <0x0A> <0x0A> H uman : ▁Hi <0x0A> <0x0A> Ass istant :"),
     ],
-)  # fmt: skip
-def test_the_real_mistral_tokenizers_token_by_token(name, prompt, reply):
+)
+def test_the_real_mistral_tokenizers_token_by_token(name, prompt):
+    prompt, reply = prompt.split(), ["▁Hello", "</s>"]
     chat = ChatFormat(transformers.AutoTokenizer.from_pretrained(real_tokenizer_folder(name)))
     (example,) = encode_replies([{"messages": talk("Hi", "Hello", system="Be brief")}], chat, 99)[0].examples
     assert chat.tokenizer.convert_ids_to_tokens(example.input_ids) == prompt + reply
     assert example.labels == [-100] * len(prompt) + example.input_ids[len(prompt) :]
     for system in (None, "Be brief"):
         assert_prompts_are_those_of_inference(chat, talk("Hi", "Hello", "Và bạn?", "Khỏe.", system=system))
-    (plain,) = encode_replies([{"text": "Hello world"}], chat, 99)[0].examples
-    assert plain.input_ids == [*chat.tokenizer("Hello world").input_ids, 2]
+    for text in ("Hello world", " Hello world", "[INST] Hello world"):
+        for row in ({"text": text}, {"prompt": text.removesuffix(" world"), "completion": " world"}):
+            (plain,) = encode_replies([row], chat, 99)[0].examples
+            assert plain.input_ids == [*chat.tokenizer(text).input_ids, 2]
 
 
 def test_the_oldest_turns_are_shed_first_and_the_system_message_stays():

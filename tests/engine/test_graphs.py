@@ -1,12 +1,15 @@
 """Rounded batches and the replay of recorded passes. On a CPU a "graph" is the same work on the same fixed tensors."""
 
+from itertools import pairwise
+
 import pytest
 import torch
 import transformers
+from torch.nn.functional import scaled_dot_product_attention
 
 from support import SGD, assert_same_update, both_sides, fit, quick, tokenizer_for, trained_weights
 from tuneline import hardware
-from tuneline.engine import fitting, graphs
+from tuneline.engine import attention, fitting, graphs
 
 CASES = [
     ("sft", "gpt2", None, "instructions"),
@@ -33,7 +36,22 @@ class Rerun:
         return (lambda: None) if self.fault == "wrong" and self.recorded == 2 else work
 
 
+def flash_by_formula(query, key, value, segments, causal, window, scale, dropout):
+    """Like the GPU's kernel, it knows the batch only through tensors."""
+    key, value = (attention._gathered(tokens, segments.key_index) for tokens in (key, value))
+    bounds = [pairwise(edges.tolist()) for edges in (segments.query_bounds, segments.key_bounds)]
+    mixed = []
+    for (a, b), (c, d) in zip(*bounds, strict=True):
+        visible = torch.ones(b - a, d - c, dtype=torch.bool)
+        if causal:
+            visible = visible.tril(d - c - b + a).triu(d - c - b + a + 1 - (window or d))
+        parts = (part.transpose(0, 1) for part in (query[a:b], key[c:d], value[c:d]))
+        mixed.append(scaled_dot_product_attention(*parts, visible, dropout, scale=scale, enable_gqa=True))
+    return torch.cat(mixed, dim=1).transpose(0, 1)
+
+
 def with_replay(monkeypatch, recorder):
+    monkeypatch.setattr(attention, "_blockwise", flash_by_formula)
     monkeypatch.setattr(
         fitting, "_replay_for", lambda trainer, *_: graphs.Replay(trainer.model, trainer.batch_loss, recorder)
     )

@@ -17,7 +17,10 @@ from tuneline.recipe.load import load_recipe
 from tuneline.recipe.schema import Recipe
 
 # A part may import only parts that stand before it.
-LAYERS = "errors console storage allocator processes hardware hub recipe data models evaluation engine inference publish stages runner cli".split()  # noqa: SIM905
+LAYERS = [
+    *("errors", "console", "storage", "allocator", "launch", "processes", "hardware", "hub"),
+    *("recipe", "data", "models", "evaluation", "engine", "inference", "publish", "stages", "runner", "cli"),
+]
 
 
 def imports(path):
@@ -76,7 +79,8 @@ def test_the_wheel_runs_a_bundled_recipe_outside_the_checkout(tmp_path):
     )
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
     outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
-    where = "import tuneline.recipe.bundled as b, tuneline_models as m; print(b.bundled('accelerate_configs')['ddp'], m.__file__)"
+    where = "import tuneline.recipe.bundled as b, tuneline_models as m\n"
+    where += "print(b.bundled('accelerate_configs')['ddp'], m.__file__)"
     assert subprocess.check_output([sys.executable, "-c", where], text=True, **outside).count(str(tmp_path)) == 2
     assert "preference_accuracy" in cli("run", "tour", **outside).stdout
     assert (tmp_path / "runs" / "tour" / "report.html").exists()

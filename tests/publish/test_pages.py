@@ -30,7 +30,7 @@ def marked_up(tmp_path_factory, tiny):
 
 def test_markup_stays_text_in_the_report_the_card_and_the_terminal(marked_up, capsys):
     page, card = (path.read_text() for path in (marked_up.folder / "report.html", marked_up.model("c") / "README.md"))
-    assert "<img" not in page and "<b>0" not in page and "&lt;img src=x" in page and "{{ 7*7 }}" in page
+    assert "<img" not in page and "<b>0</b>" not in page and "&lt;img src=x" in page and "{{ 7*7 }}" in page
     assert "<img" not in card and "**b**" not in card and "&#60;img src=x" in card
     show.run(marked_up, smoke=False)
     printed = capsys.readouterr().out

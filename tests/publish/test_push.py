@@ -77,8 +77,13 @@ def test_a_passing_fault_is_retried(tour, hub, fault):
 
 @pytest.mark.parametrize(
     ("token", "fault", "message"),
-    [("", None, "no Hub token"), ("hf_wrong", None, r"refused the token \(HTTP 401\)"), (TOKEN, 429, "too many requests"), (TOKEN, "drop", "connection to the Hub failed")],
-)  # fmt: skip
+    [
+        ("", None, "no Hub token"),
+        ("hf_wrong", None, r"refused the token \(HTTP 401\)"),
+        (TOKEN, 429, "too many requests"),
+        (TOKEN, "drop", "connection to the Hub failed"),
+    ],
+)
 def test_a_lasting_fault_is_named_and_publishes_nothing(tour, hub, monkeypatch, tmp_path, token, fault, message):
     monkeypatch.setenv("HF_TOKEN", token)
     monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "none"))
@@ -94,7 +99,8 @@ sys.modules["tuneline"] = sys.modules["tuneline_models"] = None
 logits = {}
 for name, auto in zip(sys.argv[2::2], sys.argv[3::2]):
     model = getattr(transformers, auto).from_pretrained(name, trust_remote_code=True)
-    logits[name] = model(transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=True)("Hello", return_tensors="pt").input_ids).logits
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=True)
+    logits[name] = model(tokenizer("Hello", return_tensors="pt").input_ids).logits
 torch.save(logits, sys.argv[1])
 """
 

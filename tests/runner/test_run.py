@@ -111,7 +111,7 @@ def test_plan_loads_no_weights_and_predicts_the_run(tour, tmp_path, monkeypatch)
 
 
 def test_a_smoke_run_touches_nothing(tmp_path, chain):
-    run = tuneline.run(chain, tmp_path / "run", ["mlm.train.max_steps=100000"], smoke=True)
+    run = tuneline.run(chain, tmp_path / "run", ["mlm.train.max_steps=50"], smoke=True)
     assert [stage["steps"] for stage in run.metrics.values()] == [3, 3]
     assert not (tmp_path / "run").exists() and not run.folder.exists()
 

@@ -116,8 +116,14 @@ def test_a_translator_learns_its_rows_and_unseen_sources_are_scored_apart(tmp_pa
 
 @pytest.mark.parametrize(
     ("stage", "kind", "sources"),
-    [("mlm", "mlm", ["instructions", "reviews"]), ("tag", "tagging", ["entities"]), ("translate", "translation", ["eng-spa"]), ("sft", "sft", ["instructions"]), ("dpo", "dpo", ["preferences"])],
-)  # fmt: skip
+    [
+        ("mlm", "mlm", ["instructions", "reviews"]),
+        ("tag", "tagging", ["entities"]),
+        ("translate", "translation", ["eng-spa"]),
+        ("sft", "sft", ["instructions"]),
+        ("dpo", "dpo", ["preferences"]),
+    ],
+)
 def test_evaluate_gives_the_stages_own_numbers(tmp_path, tour, stage, kind, sources):
     held_out = make_stage(
         tmp_path, quick(kind, str(tour.model(stage)), [f"sample:{name}" for name in sources])

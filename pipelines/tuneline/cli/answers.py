@@ -67,25 +67,22 @@ def converse(conversation: "Conversation") -> None:
 
 def anatomy(found: dict[str, Any]) -> None:
     line(f"{found['class']}: {found['parameters']:,} parameters", "bold")
+
+    def row(name: str, count: int, in_blocks: bool = False) -> list[str]:
+        each = f"{count // found['blocks']:,}" if in_blocks else ""
+        return [name, f"{count:,}", f"{count / found['parameters']:.1%}", each]
+
     rows = []
     for part, count in found["parts"].items():
-        rows.append(
-            [
-                f"{found['blocks']} blocks" if part == "blocks" else part,
-                f"{count:,}",
-                f"{count / found['parameters']:.1%}",
-                "",
-            ]
-        )
-        for inner, size in found["in_blocks"].items() if part == "blocks" else ():
-            rows.append(
-                [f"  {inner}", f"{size:,}", f"{size / found['parameters']:.1%}", f"{size // found['blocks']:,}"]
-            )
+        if part == "blocks":
+            rows.append(row(f"{found['blocks']} blocks", count, True))
+            rows += [row(f"  {name}", inner, True) for name, inner in found["in_blocks"].items()]
+        else:
+            rows.append(row(part, count))
     table(["part", "parameters", "share", "a block"], rows)
     scores = found["attention_scores"]
-    line(
-        f"Attention scores at {scores['length']:,} tokens: {decimal(scores['fp32_bytes_a_layer'])} a layer in fp32 ({scores['heads']} heads)"
-    )
+    size = decimal(scores["fp32_bytes_a_layer"])
+    line(f"Attention scores at {scores['length']:,} tokens: {size} a layer in fp32 ({scores['heads']} heads)")
     if "tokens" in found:
         line(f"\n{' '.join(found['tokens'])}{' (cut here)' * found['truncated']}")
         layers = [

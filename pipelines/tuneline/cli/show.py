@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -112,30 +113,19 @@ def _facts(stage: dict[str, Any]) -> Iterator[tuple[str, str]]:
         if counts["rows"]:
             yield side, describe_rows(counts)
         if labels := counts.get("labels"):
-            yield (
-                "",
-                ", ".join(
-                    f"{label} {count / sum(labels.values()):.1%}"
-                    for label, count in sorted(labels.items(), key=lambda item: -item[1])[:20]
-                ),
-            )
+            tally = Counter(labels)
+            yield "", ", ".join(f"{label} {count / tally.total():.1%}" for label, count in tally.most_common(20))
     if "vocab_size" in stage:
         yield "vocabulary", f"{stage['vocab_size']:,} tokens"
     if "steps" in stage:
-        yield (
-            "tokens",
-            "{total:,} in all; an example has {median:,} (median), {p95:,} (95%), {longest:,} (longest)".format(
-                **stage["tokens"]
-            ),
-        )
+        lengths = "{total:,} in all; an example has {median:,} (median), {p95:,} (95%), {longest:,} (longest)"
+        yield "tokens", lengths.format(**stage["tokens"])
         yield "steps", f"{stage['steps']:,} of {stage['global_batch_size']:,} examples, in {stage['precision']}"
         yield "parameters", f"{stage['trainable_parameters']:,} trained of {stage['parameters']:,}"
     if "memory_bytes" in stage:
         least = f" ({decimal(stage['least_memory_bytes'])} if it must)" if "least_memory_bytes" in stage else ""
-        yield (
-            "needs",
-            f"about {decimal(stage['memory_bytes'])} of memory{least} and {decimal(stage['disk_bytes'])} of disk",
-        )
+        memory, disk = decimal(stage["memory_bytes"]), decimal(stage["disk_bytes"])
+        yield "needs", f"about {memory} of memory{least} and {disk} of disk"
     for warning in stage.get("warnings", []):
         yield "warning", warning
 

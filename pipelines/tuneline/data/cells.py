@@ -52,6 +52,10 @@ def items(value: Any) -> list[Any]:
     return value if isinstance(value, list) else text(value).split()
 
 
+def words(value: Any) -> list[str]:
+    return list(map(text, items(value)))
+
+
 def text_or_messages(value: Any, required: str) -> str | list[Message]:
     return messages(value) if holds_messages(value) else text(value, required)
 

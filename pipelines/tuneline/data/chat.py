@@ -36,6 +36,10 @@ class ChatFormat:
             *(token.content for token in tokenizer.added_tokens_decoder.values() if token.special),
             self.eos,
         )
+        # SentencePiece puts a space before a text's first word, but not if BOS is written there.
+        (stock,) = tokenize(tokenizer, ["Hi"], special_tokens=True)
+        unspaced, spaced = tokenize(tokenizer, [f"{self.bos}Hi", f"{self.bos} Hi"])
+        self._gap = " " if stock[: len(spaced)] == spaced != unspaced else ""
         if not tokenizer.chat_template:
             tokenizer.chat_template = ("{{ bos_token }}" if self.bos else "") + _TEMPLATE
 
@@ -48,8 +52,12 @@ class ChatFormat:
     def prompt(self, prompt: Prompt) -> str:
         """The text that the model continues."""
         if isinstance(prompt, str):
-            return self.bos + normalize("NFC", prompt).removeprefix(self.bos)
+            return self.bos + self._after_bos(normalize("NFC", prompt))
         return normalize("NFC", self._render(prompt, add_generation_prompt=True))
+
+    def _after_bos(self, text: str) -> str:
+        gap = self._gap if text and not text.startswith((" ", *self._specials)) else ""
+        return gap + text.removeprefix(self.bos)
 
     def reply(self, prompt: Prompt, prompt_text: str, reply: str) -> str:
         """The text that follows `prompt_text`, up to and including the token that ends it."""
@@ -64,6 +72,8 @@ class ChatFormat:
             if written.rstrip().endswith(self._specials):
                 return written.rstrip()
             reply = written
+        elif not prompt:
+            reply = self._after_bos(reply)
         return reply.removesuffix(self.eos) + self.eos
 
     def stop_ids(self) -> list[int]:

@@ -38,6 +38,10 @@ def encode_texts(
     return encoded
 
 
+def _framed(ids: list[int], labels: list[int], before: list[int], after: list[int]) -> Example:
+    return Example(before + ids + after, [IGNORE] * len(before) + labels + [IGNORE] * len(after))
+
+
 def encode_blocks(rows: list[Row], tokenizer: Any, max_length: int) -> list[Encoded | Dropped]:
     """Each text in as many blocks of about equal length as it takes. The labels mark what may be masked."""
     before, after = frame(tokenizer)
@@ -46,9 +50,7 @@ def encode_blocks(rows: list[Row], tokenizer: Any, max_length: int) -> list[Enco
     for ids in tokenize(tokenizer, [prepare(row["text"], tokenizer) for row in rows]):
         count = -(-len(ids) // room)
         blocks = [ids[len(ids) * at // count : len(ids) * (at + 1) // count] for at in range(count)]
-        examples = [
-            Example(before + block + after, [IGNORE] * len(before) + block + [IGNORE] * len(after)) for block in blocks
-        ]
+        examples = [_framed(block, block, before, after) for block in blocks]
         encoded.append(Encoded(examples) if examples else Dropped("empty text"))
     return encoded
 
@@ -75,14 +77,7 @@ def encode_words(
             ids, labels = windows[-1]
             ids += piece
             labels += [label_ids[row["tags"][at]] if label_ids else 0] + [IGNORE] * (len(piece) - 1)
-        encoded.append(
-            Encoded(
-                [
-                    Example(before + ids + after, [IGNORE] * len(before) + labels + [IGNORE] * len(after))
-                    for ids, labels in windows
-                ]
-            )
-        )
+        encoded.append(Encoded([_framed(ids, labels, before, after) for ids, labels in windows]))
     return encoded
 
 

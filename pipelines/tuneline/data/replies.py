@@ -25,10 +25,7 @@ def encode_replies(rows: list[Row], chat: ChatFormat, max_length: int) -> list[E
     def draft(row: Row) -> _Draft:
         if "messages" in row:
             return _Draft(row["messages"], _each_reply)
-        return _Draft(
-            row.get("prompt", ""),
-            lambda prompt: [(prompt, row.get("completion") or row["text"].removeprefix(chat.bos))],
-        )
+        return _Draft(row.get("prompt", ""), lambda prompt: [(prompt, row.get("completion") or row["text"])])
 
     return _fit(list(map(draft, rows)), chat, max_length, _conversation)
 
@@ -84,16 +81,13 @@ def _within_reach(prompt: Prompt, max_length: int) -> Prompt:
     """Shed, without tokenizing, the turns that cannot fit even if each word were a single token."""
     if isinstance(prompt, str) or len(prompt) < 4:
         return prompt
-    least = 0
+    least = next_question = 0
     for at in reversed(range(len(prompt))):
         least += 1 + len(prompt[at]["content"].split())
-        later = (
-            [after for after in range(at + 1, len(prompt)) if prompt[after]["role"] == "user"]
-            if least > max_length
-            else []
-        )
-        if later and prompt[at]["role"] != "system":
-            return [turn for turn in prompt[:1] if turn["role"] == "system"] + prompt[later[0] :]
+        if least > max_length and next_question and prompt[at]["role"] != "system":
+            return [turn for turn in prompt[:1] if turn["role"] == "system"] + prompt[next_question:]
+        if prompt[at]["role"] == "user":
+            next_question = at
     return prompt
 
 

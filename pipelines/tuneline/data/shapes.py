@@ -76,9 +76,9 @@ def _exchange(row: Row, reply_role: str) -> str | list[Message]:
 
 def _completion(row: Row) -> Row:
     whole = _exchange(row, "completion" if "completion" in row else "chosen")
-    return (
-        _conversation(row, whole) if isinstance(whole, list) else {"prompt": text(row["prompt"]), "completion": whole}
-    )
+    if isinstance(whole, list):
+        return _conversation(row, whole)
+    return {"prompt": text(row["prompt"]), "completion": whole}
 
 
 def _pair(row: Row) -> Row:
@@ -106,12 +106,12 @@ def _labelled(row: Row) -> Row:
 
 
 def _tagged(row: Row) -> Row:
-    tokens, tags = cells.items(row["tokens"]), cells.items(row["tags"])
+    tokens, tags = cells.words(row["tokens"]), cells.items(row["tags"])
     if len(tokens) != len(tags):
         raise UserError(f"{len(tokens)} tokens but {len(tags)} tags")
     if not tokens:
         raise Dropped("empty text")
-    return {"tokens": list(map(text, tokens)), "tags": [cells.label(tag, row.get("class_names")) for tag in tags]}
+    return {"tokens": tokens, "tags": [cells.label(tag, row.get("class_names")) for tag in tags]}
 
 
 def _translated(row: Row) -> Row:
@@ -150,7 +150,7 @@ _CHATS = (
     Shape(("prompt", "completion"), _completion, ("system",)),
     Shape(("chosen",), _completion, ("prompt", "system")),
 )
-_WORDS = Shape(("tokens",), lambda row: {"text": text(" ".join(map(text, cells.items(row["tokens"]))), "text")})
+_WORDS = Shape(("tokens",), lambda row: {"text": text(" ".join(cells.words(row["tokens"])), "text")})
 _ANY_TEXT = (_TEXT, _WORDS, *map(_as_text, (_TRANSLATED, *_CHATS)))
 SHAPES = {
     "sft": (*_CHATS, _TEXT),

@@ -94,6 +94,8 @@ def _blockwise(
     scale: float,
     dropout: float,
 ) -> Tensor:
+    if query.is_cuda and torch.cuda.is_current_stream_capturing():  # it would keep this batch's boundaries for all
+        raise RuntimeError("flash attention does not take this model or this GPU")
     grid = segments.grid
 
     def cut(tokens: Tensor, index: Tensor | None, axis: int) -> list[Tensor]:

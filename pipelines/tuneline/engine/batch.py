@@ -20,15 +20,15 @@ class Layout:
     head: Head
     position_offset: int = 0
     pad_id: int = 0
-    decoder_start_id: int | None = None
+    decoder_start_id: int = 0
     pooled: str = "first"  # the tokens that a text's label is read from: first, last or all
 
     @classmethod
     def of(cls, model: Any, head: Head) -> "Layout":
         config = model.config
         pooled = "all" if config.model_type == "tuneline" else "last" if hasattr(model, "score") else "first"
-        start = getattr(config, "decoder_start_token_id", None)
-        return cls(head, position_offset(config), getattr(config, "pad_token_id", None) or 0, start, pooled)
+        pad, start = (getattr(config, name, None) or 0 for name in ("pad_token_id", "decoder_start_token_id"))
+        return cls(head, position_offset(config), pad, start, pooled)
 
 
 @dataclass(frozen=True)

@@ -33,10 +33,8 @@ class Checkpoints:
             processes.once(lambda: self._commit(f"checkpoint-{step}"))
         except OSError as error:
             shutil.rmtree(self.partial, ignore_errors=True)
-            raise UserError(
-                f"step {step} could not be saved in {self.folder}, where {shutil.disk_usage(self.folder).free / 2**30:.1f} "
-                f"GiB are free: {error}. {self.status()}"
-            ) from error
+            where = f"{self.folder}, where {shutil.disk_usage(self.folder).free / 2**30:.1f} GiB are free"
+            raise UserError(f"step {step} could not be saved in {where}: {error}. {self.status()}") from error
 
     def _commit(self, name: str) -> None:
         storage.commit(self.partial / name, self.folder / name)

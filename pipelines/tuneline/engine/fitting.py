@@ -1,6 +1,5 @@
 """Fitting the packed engine to its device before the first step: the token budget, compilation and graph replay."""
 
-import os
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
@@ -8,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tuneline import hardware, processes, storage
+from tuneline import hardware, launch, processes, storage
 from tuneline.console import say
 from tuneline.engine import budget, graphs
 from tuneline.engine.trainer import PackedTrainer
@@ -48,7 +47,7 @@ def fit_to_device(trainer: PackedTrainer, spec: Trained, precision: str) -> None
 
 
 def _whole_on_a_gpu() -> bool:
-    return hardware.device().type == "cuda" and not hardware.is_sharded()
+    return hardware.device().type == "cuda" and not launch.is_sharded()
 
 
 def _test_of_fit(
@@ -56,7 +55,7 @@ def _test_of_fit(
 ) -> Callable[[budget.Budget], bool]:
     if _whole_on_a_gpu():
         return budget.probe_fits(model, attempt)
-    return budget.estimate_fits(model, longest, precision, int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+    return budget.estimate_fits(model, longest, precision)
 
 
 def _replay_for(trainer: PackedTrainer, precision: str, chosen: budget.Budget) -> graphs.Replay | None:

@@ -58,7 +58,7 @@ class PackedModel:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """Switch to packed attention, and to faster equivalents of a few small layers, until the backward pass is over."""
+        """Use packed attention and faster equivalents of a few small layers. The backward pass needs them too."""
         with ExitStack() as stack:
             stack.callback(self.inner.set_attn_implementation, self.inner.config._attn_implementation)
             self.inner.set_attn_implementation(PACKED)
@@ -81,9 +81,8 @@ class PackedModel:
             return pick(self.logits(batch), batch.targets, smoothing)
 
         def fused(hidden: Tensor) -> Tensor:
-            return target_log_probs(hidden.squeeze(0), output.weight, output.bias, batch.targets, smoothing)[
-                None, :, None
-            ]
+            log_probs = target_log_probs(hidden.squeeze(0), output.weight, output.bias, batch.targets, smoothing)
+            return log_probs[None, :, None]
 
         with shadowed(output, "forward", fused):
             return self.logits(batch).flatten()

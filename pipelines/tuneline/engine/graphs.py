@@ -31,12 +31,16 @@ def compile_blocks(model: Any, attempt: Callable[[], Any]) -> bool:
     try:
         attempt()
     except Exception as error:  # a compiler can fail in any way, and none of them should cost the run
-        warn(f"compiling failed, so training goes on without it: {str(error).strip().partition(chr(10))[0]}")
+        warn(f"compiling failed, so training goes on without it: {_first_line(error)}")
         uncompile(model)
         return False
     finally:
         model.zero_grad()
     return True
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
 
 
 def uncompile(model: Any) -> None:
@@ -122,16 +126,12 @@ class Replay:
                 raise RuntimeError("its loss or gradient differs from that of a plain pass")
             self.graphs[size] = _Graph(batch.tensors(), replay)
         except RuntimeError as error:
-            warn(
-                f"a CUDA graph could not be used, so training goes on without: {str(error).strip().partition(chr(10))[0]}"
-            )
+            warn(f"a CUDA graph could not be used, so training goes on without: {_first_line(error)}")
             self.failed, self.graphs = True, {}
         for weight in self.weights:
-            weight.grad = (
-                self.gradients.get(weight, torch.empty_like(weight)).copy_(pending[weight])
-                if weight in pending
-                else None
-            )
+            weight.grad = None
+        for weight, gradient in pending.items():
+            weight.grad = self.gradients.get(weight, torch.empty_like(weight)).copy_(gradient)
 
     def _measure(self, work: Callable[[], None]) -> Tensor:
         """The loss and the gradient's norm from one pass."""

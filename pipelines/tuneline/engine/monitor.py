@@ -34,10 +34,9 @@ class Monitor(TrainerCallback):
     def watching(self, done: int) -> Iterator[None]:
         with ExitStack() as stack:
             self.advance = stack.enter_context(progress("training", self.trainer.steps.total, done))
-            for number in (
-                (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-            ):
-                stack.callback(signal.signal, number, signal.signal(number, self._on_signal))
+            if threading.current_thread() is threading.main_thread():
+                for number in (signal.SIGINT, signal.SIGTERM):
+                    stack.callback(signal.signal, number, signal.signal(number, self._on_signal))
             yield
 
     def _on_signal(self, number: int, frame: Any) -> None:
@@ -49,11 +48,8 @@ class Monitor(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         now = time.monotonic()
-        self.advance(
-            1,
-            f"loss {self.loss:.4f}  {self.trainer.tokens / (now - self.started):,.0f} tokens/s"
-            * (not math.isnan(self.loss)),
-        )
+        speed = self.trainer.tokens / (now - self.started)
+        self.advance(1, "" if math.isnan(self.loss) else f"loss {self.loss:.4f}  {speed:,.0f} tokens/s")
         self.signal, due = processes.largest([self.signal, now > self.next_save])
         if args.device.type == "cpu":
             self.ceiling.keep()

@@ -37,7 +37,6 @@ def pad(examples: Sequence[Example], layout: Layout) -> dict[str, Tensor]:
     if layout.head == "sequence":
         inputs["labels"] = inputs["labels"][:, 0]
     if layout.head == "seq2seq":
-        assert layout.decoder_start_id is not None
         shifted = [np.append(layout.decoder_start_id, row.labels[:-1]) for row in rows]
         inputs["decoder_input_ids"] = rectangle(shifted, layout.pad_id)
     return inputs

@@ -52,7 +52,7 @@ class Scorer:
     def checked(
         cls, model: Any, head: Head, precision: str, sample: Sequence[Example], engine: str = "auto"
     ) -> "Scorer":
-        """Packed if that gives the plain model's scores on `sample`. Otherwise `auto` says why not, and `packed` stops."""
+        """Packed if that gives the plain model's scores on `sample`. If not, `auto` says why and `packed` stops."""
         layout = Layout.of(model, head)
         if engine in ("auto", "packed"):
             try:

@@ -47,7 +47,7 @@ def count_steps(examples: int, batch_size: int, train: Train) -> tuple[int, int]
 
 @dataclass(frozen=True)
 class Pass:
-    """One forward and backward pass. Its summed loss times `scale`, averaged over the processes, is its part of the step's."""
+    """A forward and backward pass. Its summed loss times `scale`, averaged over processes, adds to the step's."""
 
     indices: list[int]
     examples: list[Example]

@@ -51,19 +51,15 @@ class StepwiseTrainer(Trainer):
             last = number == len(inputs["passes"])
             self.accelerator.gradient_state._set_sync_gradients(last)
             # FSDP without its sync would hold whole gradients, which is what sharding is meant to avoid.
-            with (
-                nullcontext()
-                if last or self.is_fsdp_enabled or self.is_deepspeed_enabled
-                else self.accelerator.no_sync(model)
-            ):
+            synced = last or self.is_fsdp_enabled or self.is_deepspeed_enabled
+            with nullcontext() if synced else self.accelerator.no_sync(model):
                 losses.append(self.backward(model, part))
         return torch.stack(losses).sum()
 
     def _seed_dropout(self) -> None:
         """From the step's number, so that neither a resume nor a memory probe can change a later step."""
-        seed = int(
-            np.random.SeedSequence([self.args.seed, self.state.global_step, processes.rank()]).generate_state(1)[0]
-        )
+        entropy = [self.args.seed, self.state.global_step, processes.rank()]
+        seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
         torch.default_generator.manual_seed(seed)
         if self.args.device.type != "cpu":
             torch.get_device_module(self.args.device).manual_seed(seed)
@@ -84,10 +80,8 @@ class StepwiseTrainer(Trainer):
         """Just what is trained, under its name in memory: the rest is rebuilt, and stock files can rename weights."""
         if self.args.should_save and not self.is_fsdp_enabled and not self.is_deepspeed_enabled:
             Path(output_dir).mkdir(parents=True, exist_ok=True)
-            save_file(
-                {name: weight.detach().contiguous() for name, weight in self._trained().items()},
-                Path(output_dir) / _TRAINED,
-            )
+            weights = {name: weight.detach().contiguous() for name, weight in self._trained().items()}
+            save_file(weights, Path(output_dir) / _TRAINED)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         if self.is_fsdp_enabled:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from transformers import PrinterCallback
 
-from tuneline import hardware, processes
+from tuneline import hardware, launch, processes
 from tuneline.console import progress, say
 from tuneline.engine import budget, graphs
 from tuneline.engine.arguments import training_arguments
@@ -51,7 +51,7 @@ def train(
     }
     if isinstance(steps.objective, Preference):
         _disable_dropout(model)
-    trainer = _build(scorer, tokenizer, steps, spec, seed, checkpoints)
+    trainer = _build(scorer, tokenizer, steps, seed, checkpoints)
     monitor = Monitor(trainer)
     for callback in (monitor, *callbacks):
         trainer.add_callback(callback)
@@ -85,16 +85,14 @@ def train(
         "peak_memory_bytes": hardware.peak_memory(),
     }
     report = {"resumed_from_step": done, "steps": trainer.state.global_step, "history": history, "speed": speed}
-    if hardware.is_sharded():
+    if launch.is_sharded():
         return Result(trainer.model_wrapped, trainer.accelerator.get_state_dict(trainer.model_wrapped), report)
     trainer.accelerator.unwrap_model(trainer.model_wrapped, keep_fp32_wrapper=False)  # takes autocast off again
     return Result(model, model.state_dict(), report)
 
 
-def _build(
-    scorer: Scorer, tokenizer: Any, steps: Steps, spec: Trained, seed: int, checkpoints: Checkpoints
-) -> StepwiseTrainer:
-    arguments = partial(training_arguments, spec.train, seed, scorer.precision, steps.total, str(checkpoints.folder))
+def _build(scorer: Scorer, tokenizer: Any, steps: Steps, seed: int, checkpoints: Checkpoints) -> StepwiseTrainer:
+    arguments = partial(training_arguments, steps.train, seed, scorer.precision, steps.total, str(checkpoints.folder))
     trainer: StepwiseTrainer
     if scorer.packed:
         trainer = PackedTrainer(scorer.model, arguments(torch_compile=False))  # it compiles the blocks itself
@@ -123,7 +121,7 @@ def _reference_scores(trainer: Any, precision: str) -> list[tuple[int, list[floa
     steps: Steps = trainer.steps
     scores: dict[int, list[float]] = {}
     first_epoch = min(steps.total, len(steps))
-    trainer.model.eval()
+    trainer.model.train()  # dropout is off, and 8-bit layers can compute otherwise in eval mode
     with torch.no_grad(), hardware.autocast(precision), progress("scoring the reference", first_epoch) as advance:
         for number, step in enumerate(steps.whole_run()):
             if number == first_epoch and not steps.train.dataloader_drop_last:

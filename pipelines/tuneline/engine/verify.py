@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuneline import hardware
+from tuneline import hardware, launch
 from tuneline.data.examples import Example
 from tuneline.engine.attention import Unpackable
 from tuneline.engine.batch import Layout, all_targets, pack
@@ -53,14 +53,15 @@ def verified(packed: PackedModel, precision: str, sample: Sequence[Example]) -> 
             raise Unpackable(f"it fails on a packed row ({error})") from error
     if not expected.isfinite().all():
         raise UserError(f"the model's scores are not finite in {precision}: its weights are damaged or overflow")
-    if problem := disagreement(actual, expected, exact=precision == "fp32"):
+    exact = precision == "fp32" and not getattr(model, "is_loaded_in_8bit", False)
+    if problem := disagreement(actual, expected, exact):
         raise Unpackable(f"its packed and plain scores are not the same: {problem}")
     return packed
 
 
 def fingerprint_logits(model: Any, layout: Layout, sample: Sequence[Example], precision: str) -> dict[str, Any]:
     """An even spread of the model's logits, small enough to keep while the model makes room for its reloaded self."""
-    precision = precision if hardware.is_sharded() else checking_precision(model, precision)
+    precision = precision if launch.is_sharded() else checking_precision(model, precision)
     with torch.no_grad(), hardware.autocast(precision):
         logits = padded_logits(model.eval(), sample, layout, next(model.parameters()).device).float()
     spread = (logits - logits.mean(-1, keepdim=True)).flatten()[:: 1 + logits.numel() // _LOGITS_KEPT]

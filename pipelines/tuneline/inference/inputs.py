@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from tuneline.data import cells
 from tuneline.data.files import column_key, read_rows
@@ -18,18 +17,18 @@ def read_inputs(
 ) -> Iterator[Row]:
     """Rows with `text`, and with `text_pair` or `tokens` if `roles` has them. The text is in the first role found."""
     if file is None:
-        given = [texts] if isinstance(texts, str) else texts
-        return (
-            {"text": cells.text(text)}
-            if isinstance(text, str)
-            else dict(zip(("text", "text_pair"), map(cells.text, text), strict=True))
-            for text in given
-        )
+        return map(_given, [texts] if isinstance(texts, str) else texts)
     if texts:
         raise UserError("give texts or --input, not both")
     path = Path(file).expanduser().absolute()
     require(path)
     return _rows(path, list(roles), {roles[0]: column} if column else {})
+
+
+def _given(text: str | tuple[str, str]) -> Row:
+    if isinstance(text, tuple | list):
+        return dict(zip(("text", "text_pair"), map(cells.text, text), strict=True))
+    return {"text": cells.text(text)}
 
 
 def _rows(path: Path, roles: list[str], mapping: dict[str, str]) -> Iterator[Row]:
@@ -40,11 +39,8 @@ def _rows(path: Path, roles: list[str], mapping: dict[str, str]) -> Iterator[Row
             if main is None or any(column_key(name) not in row for name in mapping.values()):
                 wanted = " or ".join(mapping.values() or [role for role in roles if role != "text_pair"])
                 raise UserError(f"found the columns {', '.join(row)}, but not {wanted}; name one with --column")
-            value: Any = row[found[main]]
-            parsed = (
-                {"tokens": list(map(cells.text, cells.items(value)))}
-                if main == "tokens"
-                else {"text": cells.text(value)}
-            )
-            parsed |= {"text_pair": cells.text(row[found["text_pair"]])} if "text_pair" in found else {}
+            value = row[found[main]]
+            parsed: Row = {"tokens": cells.words(value)} if main == "tokens" else {"text": cells.text(value)}
+            if "text_pair" in found:
+                parsed["text_pair"] = cells.text(row[found["text_pair"]])
         yield parsed

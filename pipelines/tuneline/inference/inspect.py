@@ -56,21 +56,12 @@ def _counts(model: Any) -> dict[str, Any]:
         elif block := re.match(r".*?\.\d+\.", name):
             part, owner = "blocks", type(model.get_submodule(name.rpartition(".")[0])).__name__
             blocks.add(block[0])
-            in_blocks[
-                "norms"
-                if "Norm" in owner
-                else "attention"
-                if re.search("att(n|ention)", name, re.I)
-                else "feed_forward"
-            ] += weight.numel()
+            attends = re.search("att(n|ention)", name, re.I)
+            in_blocks["norms" if "Norm" in owner else "attention" if attends else "feed_forward"] += weight.numel()
+        elif re.search("embed|wte|wpe|shared|position", name):
+            part = "embeddings"
         else:
-            part = (
-                "embeddings"
-                if re.search("embed|wte|wpe|shared|position", name)
-                else "final_norm"
-                if re.search("norm|ln_f", name)
-                else "other"
-            )
+            part = "final_norm" if re.search("norm|ln_f", name) else "other"
         parts[part] += weight.numel()
     return {"parameters": parts.total(), "parts": dict(parts), "blocks": len(blocks), "in_blocks": dict(in_blocks)}
 
@@ -82,14 +73,12 @@ def _look(location: Location, head: Head, text: str | None, pictures: str | Path
     model = load_merged(location, head, torch.float32 if location.notes or head != "causal" else "auto").eval()
     stack = model.get_encoder() if model.config.is_encoder_decoder else model.base_model
     model.set_attn_implementation("eager")  # the only path that keeps its weights
-    (encoded,) = encode_texts(
-        [{"text": text}], tokenizer, min(context_length(model.config) or _MOST_TOKENS, _MOST_TOKENS)
-    )
+    max_length = min(context_length(model.config) or _MOST_TOKENS, _MOST_TOKENS)
+    (encoded,) = encode_texts([{"text": text}], tokenizer, max_length)
     ids = encoded.examples[0].input_ids
     with torch.no_grad():
-        weights = [
-            layer[0].float() for layer in stack(input_ids=torch.tensor([ids]), output_attentions=True).attentions or ()
-        ]
+        output = stack(input_ids=torch.tensor([ids]), output_attentions=True)
+    weights = [layer[0].float() for layer in output.attentions or ()]
     tokens = tokenizer.convert_ids_to_tokens(ids)
     layers = [
         {"entropy": torch.special.entr(layer).sum(-1).mean().item(), "first_token_share": layer[..., 0].mean().item()}

@@ -19,7 +19,7 @@ def draw(folder: Path, tokens: Sequence[str], weights: Sequence[torch.Tensor], s
         figures["positions"] = figure = Figure(figsize=(9, 4), layout="constrained")
         axes = figure.subplots()
         reach = float(encodings.abs().quantile(0.99))
-        figure.colorbar(axes.imshow(encodings, aspect="auto", cmap="RdBu", vmin=-reach, vmax=reach))
+        figure.colorbar(axes.imshow(encodings.numpy(), aspect="auto", cmap="RdBu", vmin=-reach, vmax=reach))
         axes.set(xlabel="dimension", ylabel="position")
     folder.mkdir(parents=True, exist_ok=True)
     for name, figure in figures.items():
@@ -35,7 +35,7 @@ def _heads(tokens: Sequence[str], layer: torch.Tensor) -> Figure:
     figure.subplots_adjust(0.08, 0.1, 0.98, 0.94, 0.45, 0.55)
     for number, head in enumerate(layer, 1):
         axes = figure.add_subplot(rows, columns, number, title=f"head {number}")
-        axes.imshow(head, vmin=0, vmax=1)
+        axes.imshow(head.numpy(), vmin=0, vmax=1)
         if len(tokens) <= _MOST_LABELS:  # a token such as $x$ is text, not a formula
             axes.set_xticks(range(len(tokens)), tokens, rotation=90, fontsize=7, parse_math=False)
             axes.set_yticks(range(len(tokens)), tokens, fontsize=7, parse_math=False)

@@ -44,27 +44,23 @@ def predict(
     location = locate_model(model, trust_remote_code=trust_remote_code)
     head = head_of(location)
     if head not in _TASKS:
-        raise UserError(
-            f"{model} has no head that predicts; try `tuneline {'generate' if head == 'causal' else 'embed'}`"
-        )
+        instead = "generate" if head == "causal" else "embed"
+        raise UserError(f"{model} has no head that predicts; try `tuneline {instead}`")
     if beams != 1 and (head != "seq2seq" or beams < 1):
         raise UserError("--beams is for translation, and at least 1")
     roles, answer = _TASKS[head]
     rows = read_inputs(texts, input, column, roles)
     tokenizer, precision = load_tokenizer(location), hardware.resolve_precision(precision)
     loaded = load_for_inference(location, head, precision)
-    predictor = _Predictor(
-        loaded, tokenizer, head, precision, trained_max_length(location, loaded.config, tokenizer), beams
-    )
+    max_length = trained_max_length(location, loaded.config, tokenizer)
+    predictor = _Predictor(loaded, tokenizer, head, precision, max_length, beams)
 
     def stream() -> Iterator[dict[str, Any]]:
         for chunk in chunks(rows, lambda row: sum(map(len, texts_in(row)))):
             filled = [any(map(str.strip, texts_in(row))) for row in chunk]
             answers = iter(answer(predictor, list(compress(chunk, filled))) if any(filled) else ())
-            yield from (
-                row | (next(answers) if has_text else {"prediction": None})
-                for row, has_text in zip(chunk, filled, strict=True)
-            )
+            for row, has_text in zip(chunk, filled, strict=True):
+                yield row | (next(answers) if has_text else {"prediction": None})
 
     return stream()
 
@@ -124,23 +120,21 @@ def _masks(predictor: _Predictor, rows: list[Row]) -> list[Row]:
     """Either usual spelling of the mask will do. With several masks, the answer is a list."""
     tokenizer = predictor.tokenizer
     texts = [re.sub(r"\[MASK\]|<mask>", lambda _: tokenizer.mask_token, row["text"]) for row in rows]
+    tokenized = passages.encode_texts([{"text": text} for text in texts], tokenizer, predictor.max_length)
     encoded = []
-    for text, row in zip(
-        texts, passages.encode_texts([{"text": text} for text in texts], tokenizer, predictor.max_length), strict=True
-    ):
+    for text, row in zip(texts, tokenized, strict=True):
         ids = row.examples[0].input_ids
         if not 0 < ids.count(tokenizer.mask_token_id) == text.count(tokenizer.mask_token):
             raise UserError(f"expected a [MASK] within the first {predictor.max_length} tokens of: {text[:80]}")
-        encoded.append(
-            Encoded([Example(ids, np.where(np.equal(ids, tokenizer.mask_token_id), 0, IGNORE))], row.truncated)
-        )
+        wanted = np.where(np.equal(ids, tokenizer.mask_token_id), 0, IGNORE)
+        encoded.append(Encoded([Example(ids, wanted)], row.truncated))
     answers = []
     for row, best in zip(encoded, predictor.top(encoded, _CANDIDATES), strict=True):
         options = [
             [[tokenizer.decode([int(token)]).strip(), round(float(score), 4)] for score, token in mask.T]
             for mask in best
         ]
-        found = {"prediction": [mask[0][0] for mask in options], "candidates": options}
+        found: dict[str, list[Any]] = {"prediction": [mask[0][0] for mask in options], "candidates": options}
         answers.append({name: value[0] if len(value) == 1 else value for name, value in found.items()} | _cut(row))
     return answers
 

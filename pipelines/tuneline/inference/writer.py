@@ -73,7 +73,7 @@ class Writer:
     def write(
         self, prompts: list[list[int]], replying: bool = False, on_text: Callable[[str], None] | None = None
     ) -> list[str]:
-        """`replying` also stops at the end of the assistant's turn. `on_text` gets a single prompt's text as it comes."""
+        """`replying` also stops at the end of the assistant's turn. `on_text` gets one prompt's text as it comes."""
         for prompt in prompts:
             if self.room(prompt) <= 0:
                 raise UserError(f"a prompt of {len(prompt):,} tokens leaves the model no room to write")
@@ -97,9 +97,8 @@ class Writer:
         if stream and self.decoding.beams == 1:
             options["streamer"] = stream
         limits = [self.decoding.max_new_tokens] * len(prompts)
-        texts = list(
-            map(text_of, prompts, continue_all(self.model, prompts, limits, stop_ids, self.precision, **options))
-        )
+        outputs = continue_all(self.model, prompts, limits, stop_ids, self.precision, **options)
+        texts = list(map(text_of, prompts, outputs))
         if stream:
             stream.send(texts[0])
         return texts

@@ -1,5 +1,6 @@
 """Weights into memory. What is trained is fp32; half precision is for autocast and for frozen weights."""
 
+import warnings
 from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any
@@ -106,9 +107,7 @@ def load_weights(
 
 def _redraw_outputs(model: Any, count: int) -> None:
     """A head trained on other labels must not be kept just because there were as many."""
-    output = [module for module in model.modules() if isinstance(module, nn.Linear) and module.out_features == count][
-        -1
-    ]
+    *_, output = (layer for layer in model.modules() if isinstance(layer, nn.Linear) and layer.out_features == count)
     nn.init.normal_(output.weight, std=getattr(model.config, "initializer_range", 0.02))
     if output.bias is not None:
         nn.init.zeros_(output.bias)
@@ -144,7 +143,8 @@ def attach(model: Any, adapter: Location) -> Any:
         model.generation_config.update(
             **{name: settings[name] for name in ("eos_token_id", "pad_token_id") if name in settings}
         )
-    with blame(adapter.name, OSError, ValueError, RuntimeError, SafetensorError):
+    with blame(adapter.name, OSError, ValueError, RuntimeError, SafetensorError), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out")
         return PeftModel.from_pretrained(model, adapter.name, EARLIER, revision=adapter.revision, torch_device="cpu")
 
 

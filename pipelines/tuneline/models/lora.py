@@ -18,23 +18,18 @@ from tuneline.models.quantize import import_bitsandbytes
 from tuneline.recipe.sections import Lora
 
 Weights = dict[str, torch.Tensor]
+_BEYOND_PLAIN_LORA = (
+    *("peft_type", "use_dora", "bias", "lora_bias"),
+    *("modules_to_save", "trainable_token_indices", "target_parameters"),
+)
 
 
 def check_stackable(*adapters: dict[str, Any]) -> None:
     """Two plain LoRA updates are exactly one of the summed rank. Nothing else that an adapter may hold adds up so."""
     for settings in adapters:
-        extras = [
-            key
-            for key in ("use_dora", "modules_to_save", "lora_bias", "trainable_token_indices", "target_parameters")
-            if settings.get(key)
-        ]
-        extras += ["bias"] * (settings.get("bias", "none") != "none") + ["peft_type"] * (
-            settings.get("peft_type", "LORA") != "LORA"
-        )
-        if extras:
-            raise UserError(
-                f"LoRA after LoRA cannot be saved as one adapter with `{extras[0]}`; put a `merge` stage between"
-            )
+        for key in _BEYOND_PLAIN_LORA:
+            if settings.get(key) and settings[key] not in ("none", "LORA"):
+                raise UserError(f"LoRA after LoRA cannot be one adapter with `{key}`; put a `merge` stage between")
 
 
 def add_lora(model: Any, lora: Lora, head: Head) -> Any:
@@ -46,10 +41,8 @@ def add_lora(model: Any, lora: Lora, head: Head) -> Any:
     if head in ("sequence", "token"):
         settings["modules_to_save"] = [*(lora.modules_to_save or []), *head_modules(model)]
     elif lora.target_modules == "all-linear":
-        settings["exclude_modules"] = (
-            lora.exclude_modules
-            or rf"({'|'.join(head_modules(model.get_base_model() if isinstance(model, PeftModel) else model))})(\..*)?"
-        )
+        heads = head_modules(model.get_base_model() if isinstance(model, PeftModel) else model)
+        settings["exclude_modules"] = lora.exclude_modules or rf"({'|'.join(heads)})(\..*)?"
     if lora.target_modules is None and model.config.model_type == "tuneline":
         settings["target_modules"] = "all-linear"
     config = LoraConfig(task_type=TASK_TYPES.get(head), **settings)
@@ -104,7 +97,8 @@ def _stacked(model: Any, weights: Weights) -> tuple[Weights, dict[str, int]]:
     """s1 B1 A1 + s2 B2 A2 = [s1 B1, s2 B2] [A1; A2], an adapter of scale 1. Also gives each layer's rank."""
     from peft.tuners.lora import LoraLayer
 
-    adapter, ranks = {}, {}
+    adapter: Weights = {}
+    ranks = {}
     for path, layer in model.named_modules():
         if isinstance(layer, LoraLayer):
             path = path.replace("_checkpoint_wrapped_module.", "")

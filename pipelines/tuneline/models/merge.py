@@ -1,5 +1,6 @@
 """Adding an adapter into its base, a layer at a time, so that a 7B model is never whole in fp32."""
 
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -36,7 +37,8 @@ def fold(adapted: Any, quantized: Any = None) -> Any:
         if layer is not module:
             module.merge()
         layer.to(dtype)
-    model = adapted.unload()
+    with warnings.catch_warnings(action="ignore"):  # that the layers are merged already
+        model = adapted.merge_and_unload()  # `unload` would drop the whole modules that were trained, such as a head
     _untie_if_changed(model)
     return model.requires_grad_(True)
 

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -25,7 +26,7 @@ def import_bitsandbytes() -> Any:
     """
     kernels = sys.modules.get("kernels")
     sys.modules["kernels"] = None  # type: ignore[assignment]
-    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
     try:
         return import_module("bitsandbytes")
     finally:
@@ -47,6 +48,18 @@ def keep_trainable(model: nn.Module) -> None:
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
+
+
+def stop_rounding_inputs(model: nn.Module) -> None:
+    """8-bit layers round their inputs as well as their weights. A merged model keeps only the latter."""
+
+    def forward(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
+        weight: Any = dequantized(layer)
+        return nn.functional.linear(inputs, weight.to(inputs), None if layer.bias is None else layer.bias.to(inputs))
+
+    for layer in model.modules():
+        if isinstance(layer, import_bitsandbytes().nn.Linear8bitLt):
+            layer.forward = partial(forward, layer)
 
 
 def dequantized(layer: Any) -> torch.Tensor | None:

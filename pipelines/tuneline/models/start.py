@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import set_seed
 
-from tuneline import hardware
+from tuneline import launch
 from tuneline.errors import UserError
 from tuneline.models import load
 from tuneline.models.describe import Head, head_of
@@ -58,7 +58,7 @@ class Start:
             for weight in model.parameters():
                 if weight.requires_grad:
                     weight.data = weight.data.float()
-            if not hardware.is_sharded():  # FSDP wants one dtype in each unit
+            if not launch.is_sharded():  # FSDP wants one dtype in each unit
                 load.halve_frozen_layers(model, self.precision)
         return load.place(model)
 

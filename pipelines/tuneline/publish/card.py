@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -35,21 +36,19 @@ def write_card(folder: Path, lineage: dict[str, Any]) -> None:
     title = f"{recipe['name']}-{name}"
     scored_on = [data.get("eval_source") or data["source"][0] for data in stages[name].get("data", [])]
     scored = scored_on[0] if len(scored_on) == 1 and _on_hub(scored_on[0]) else "custom"
+    results = [EvalResult(task or "", scored, scored, metric, value) for metric, value in result["metrics"].items()]
+    relation = "adapter" if adapter and adapter["base_model_name_or_path"] == base else "finetune"
 
     metadata = ModelCardData(
         library_name="peft" if adapter else "transformers",
         pipeline_tag=task,
         base_model=base,
-        base_model_relation=base
-        and ("adapter" if adapter and adapter["base_model_name_or_path"] == base else "finetune"),
+        base_model_relation=relation if base else None,
         datasets=datasets or None,
         language=recipe.get("language") or languages_of(datasets) or None,
         tags=["tuneline", *dict.fromkeys(stage["kind"] for stage in stages.values())],
         model_name=title,
-        eval_results=[
-            EvalResult(task or "", scored, scored, metric, value) for metric, value in result["metrics"].items()
-        ]
-        or None,
+        eval_results=results or None,
     )
     sections = [
         f"---\n{metadata.to_yaml()}\n---",
@@ -62,13 +61,7 @@ def write_card(folder: Path, lineage: dict[str, Any]) -> None:
         _table(["Stage", "Kind", "From", "Data"], [_stage_row(*item) for item in stages.items()]),
         "## Licences",
         "What this model was made from sets the terms on which it may be used.",
-        "\n".join(
-            ([f"- {_text(base)} (base model): {_text(licence_of(base, 'model'))}"] if base else [])
-            + [f"- {_text(source)}: {_text(licence_of(source, 'dataset'))}" for source in datasets]
-            + ["- tuneline's model-written samples: Apache-2.0"]
-            * any(source.startswith("sample:") for source in sources)
-            + ["- Local data: not known"] * any(source.startswith("./") for source in sources)
-        ),
+        "\n".join(f"- {_text(line)}" for line in dict.fromkeys(_licences(base, sources))),
         "## Reproduce",
         "The lock file beside this card pins the recipe, the revisions and the library versions. "
         "Put any local files that it names beside it, then run:",
@@ -96,20 +89,22 @@ def _base(stages: dict[str, Any]) -> str | None:
     return starts[0] if all(isinstance(start, str) for start in starts) and _on_hub(starts[0]) else None
 
 
+def _licences(base: str | None, sources: list[str]) -> Iterator[str]:
+    if base:
+        yield f"{base} (base model): {licence_of(base, 'model')}"
+    for source in sources:
+        if _on_hub(source):
+            yield f"{source}: {licence_of(source, 'dataset')}"
+        else:
+            yield "Local data: not known" if source.startswith("./") else "tuneline's model-written samples: Apache-2.0"
+
+
 def _stage_row(name: str, stage: dict[str, Any]) -> list[str]:
     model = stage.get("model", "")
-    start = (
-        f"fresh {model['type']} weights"
-        if isinstance(model, dict)
-        else "a local model"
-        if model.startswith("./")
-        else model
-    )
-    method = [
-        stage["kind"],
-        *([f"LoRA of rank {stage['lora']['r']}"] if "lora" in stage else []),
-        stage.get("quantization"),
-    ]
+    if isinstance(model, dict):
+        model = f"fresh {model['type']} weights"
+    start = "a local model" if model.startswith("./") else model
+    method = [stage["kind"], stage.get("lora") and f"LoRA of rank {stage['lora']['r']}", stage.get("quantization")]
     data = dict.fromkeys("local data" if source.startswith("./") else source for source in _sources(stage))
     return [name, ", ".join(filter(None, method)), start, ", ".join(data)]
 
@@ -127,11 +122,8 @@ def _results(lineage: dict[str, Any]) -> list[str]:
             baseline = f"{number(rival['metrics'][metric])} ({rival['name']})" if metric in rival["metrics"] else ""
             interval = " to ".join(map(number, result["intervals"][metric]))
             rows.append([stage, metric, number(result["before"][metric]), number(value), interval, baseline])
-    return (
-        ["## Held-out results", _table(["Stage", "Metric", "Before", "After", "95% interval", "Baseline"], rows)]
-        if rows
-        else []
-    )
+    header = ["Stage", "Metric", "Before", "After", "95% interval", "Baseline"]
+    return ["## Held-out results", _table(header, rows)] if rows else []
 
 
 def _usage(model: Location, task: str | None) -> str:
@@ -159,17 +151,17 @@ def _usage(model: Location, task: str | None) -> str:
         options += ", quantization_config=quantized"
     lines.append(f"model = transformers.{AUTO_CLASSES[model.notes['head']].__name__}.from_pretrained(MODEL{options})")
     if task == "text-generation":
-        lines.append('messages = [{"role": "user", "content": "What makes a good morning?"}]')
-        lines.append(
-            'inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")'
-        )
-        lines.append("output = model.generate(**inputs.to(model.device), max_new_tokens=40)")
-        lines.append('print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))')
+        lines += [
+            'messages = [{"role": "user", "content": "What makes a good morning?"}]',
+            'inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")',
+            "output = model.generate(**inputs.to(model.device), max_new_tokens=40)",
+            'print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))',
+        ]
     elif task == "translation":
-        lines.append(
-            f'output = model.generate(**tokenizer({text}, return_tensors="pt").to(model.device), max_new_tokens=40)'
-        )
-        lines.append("print(tokenizer.decode(output[0], skip_special_tokens=True))")
+        lines += [
+            f'output = model.generate(**tokenizer({text}, return_tensors="pt").to(model.device), max_new_tokens=40)',
+            "print(tokenizer.decode(output[0], skip_special_tokens=True))",
+        ]
     else:
         text = 'f"This is a {tokenizer.mask_token} day."' if task == "fill-mask" else text
         lines.append(f'print(transformers.pipeline("{task}", model=model, tokenizer=tokenizer)({text}))')

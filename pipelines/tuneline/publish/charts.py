@@ -57,10 +57,8 @@ def margins(values: Sequence[float]) -> Markup:
     counts = [0] * _BINS
     for place in _spread(values, -reach, reach, 0, _BINS):
         counts[min(int(place), _BINS - 1)] += 1
-    width, bar = (
-        (_RIGHT - _LEFT) / _BINS,
-        Markup('<rect class="{}" x="{:.1f}" y="{:.1f}" width="{:.1f}" height="{:.1f}"/>'),
-    )
+    width = (_RIGHT - _LEFT) / _BINS
+    bar = Markup('<rect class="{}" x="{:.1f}" y="{:.1f}" width="{:.1f}" height="{:.1f}"/>')
     tops = _spread(counts, 0, max(counts), _BOTTOM, _TOP)
     bars = Markup().join(
         bar.format("better" if at >= _BINS // 2 else "worse", _LEFT + at * width, top, width - 1, _BOTTOM - top)

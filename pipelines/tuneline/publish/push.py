@@ -9,7 +9,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 import httpx2
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors, get_token
+from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi, errors, get_token
 from huggingface_hub.utils import validate_repo_id
 
 from tuneline import storage
@@ -79,9 +79,8 @@ def _contents(folder: Path, repo_id: str) -> dict[str, Path | bytes]:
         notes["start"] = None
     files[NOTES] = json.dumps(notes, indent=1).encode()
     if "README.md" in files:
-        files["README.md"] = (
-            (folder / "README.md").read_bytes().replace(LOCAL_MODEL.encode(), f'MODEL = "{repo_id}"'.encode())
-        )
+        card = (folder / "README.md").read_bytes()
+        files["README.md"] = card.replace(LOCAL_MODEL.encode(), f'MODEL = "{repo_id}"'.encode())
     return files
 
 
@@ -117,11 +116,10 @@ def _existing_files(api: HfApi, repo_id: str, public: bool) -> list[str] | None:
 def _commit(api: HfApi, repo_id: str, files: dict[str, Path | bytes], public: bool) -> None:
     if _existing_files(api, repo_id, public) is None:
         api.create_repo(repo_id, private=not public, exist_ok=True)
-    stale = [
-        name for name in _existing_files(api, repo_id, public) or () if name not in files and _matches(name, _SHADOWING)
-    ]
-    operations = [*(CommitOperationAdd(name, file) for name, file in files.items()), *map(CommitOperationDelete, stale)]
-    api.create_commit(repo_id, operations, commit_message="Publish a model trained with tuneline")  # type: ignore[call-overload]
+    others = set(_existing_files(api, repo_id, public) or ()) - files.keys()
+    operations: list[CommitOperation] = [CommitOperationAdd(name, file) for name, file in files.items()]
+    operations += [CommitOperationDelete(name) for name in sorted(others) if _matches(name, _SHADOWING)]
+    api.create_commit(repo_id, operations, commit_message="Publish a model trained with tuneline")
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:
@@ -145,11 +143,9 @@ def _retrying(request: Callable[[], object]) -> None:
                 raise UserError(
                     f"the Hub refused the token (HTTP {status}); it must be valid and allowed to write there"
                 ) from None
-            problem = (
-                "the connection to the Hub failed"
-                if status is None
-                else f"the Hub answered HTTP {status}{' (too many requests)' * (status == 429)}"
-            )
+            problem = "the connection to the Hub failed" if status is None else f"the Hub answered HTTP {status}"
+            if status == 429:
+                problem += " (too many requests)"
             if pause is None or (status is not None and status < 500 and status != 429):
                 reason = getattr(cause, "server_message", None)
                 raise UserError(

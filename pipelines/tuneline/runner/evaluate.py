@@ -47,10 +47,11 @@ def evaluate(
 
     if not hasattr(scored, "reference_scores"):
         return scored.score(scorer(location), None).values
+    start = None
     if reference is not None:
         start = locate_model(reference, trust_remote_code=trust_remote_code)
-    else:
-        start = location.find(**location.notes["start"]) if kind in remembered else None
+    elif kind in remembered and location.notes["start"]:  # `push` leaves out a start that is only on this machine
+        start = location.find(**location.notes["start"])
     before = start and scored.reference_scores(scorer(start))
     values = scored.score(scorer(location), before).values
     # Against itself a model would score ln 2 and a tie, whatever it has learned.

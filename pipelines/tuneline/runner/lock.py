@@ -14,6 +14,7 @@ from tuneline.recipe.load import map_places
 from tuneline.recipe.schema import STAGE_PREFIX, Recipe, upstream
 from tuneline.runner.survey import Prospect
 
+_RECORDED: tuple[str, ...] = ("engine", "precision", "hardware", "versions", "before", "intervals")
 _LIBRARIES = (
     "tuneline",
     "torch",
@@ -58,11 +59,7 @@ def build_lock(recipe: Recipe, done: Mapping[str, Prospect], metrics: Mapping[st
         for data, source in zip(spec.get("data", []), found.job.sources, strict=True):
             data["revision"] = {place.source: place.revision for place in source.places if place.revision}
         resolved[name] = spec
-        kept = {
-            key: result[key]
-            for key in ("engine", "precision", "hardware", "versions", "before", "intervals")
-            if key in result
-        }
+        kept = {key: result[key] for key in _RECORDED if key in result}
         if "baseline" in result:
             kept["baseline"] = {key: result["baseline"][key] for key in ("name", "metrics")}
         results[name] = {"inputs": inputs_of(found), "metrics": result["after"]} | kept
@@ -92,10 +89,8 @@ def _start(stage: dict[str, Any]) -> str:
 
 def write_lock(lock: dict[str, Any], run_folder: Path) -> bool:
     """Returns whether that changed anything."""
-    text, path = (
-        f"# Repeat this run with: tuneline reproduce {LOCK} --out DIR\n{documents.dump(lock)}",
-        run_folder / LOCK,
-    )
+    path = run_folder / LOCK
+    text = f"# Repeat this run with: tuneline reproduce {LOCK} --out DIR\n{documents.dump(lock)}"
     changed = not path.exists() or path.read_bytes() != text.encode()
     if changed:
         storage.write_text(path, text)

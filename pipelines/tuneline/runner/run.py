@@ -44,7 +44,7 @@ def run(
 ) -> Run:
     """Run a recipe file, or a bundled recipe, into `out` (default: runs/NAME).
 
-    `overrides` are `STAGE.KEY=VALUE` strings. `smoke` takes each stage through a few steps in a folder that is then deleted.
+    `overrides` are `STAGE.KEY=VALUE` strings. `smoke` tries a few steps of each stage and keeps nothing.
     """
     loaded = load_recipe(recipe, overrides)
     if not smoke:

@@ -48,11 +48,8 @@ def survey(
 def _batch_size(spec: Stage) -> int:
     if not isinstance(spec, Trained):
         return 0
-    train = spec.train
-    return (
-        spec.global_batch_size
-        or train.per_device_train_batch_size * train.gradient_accumulation_steps * processes.count()
-    )
+    per_process = spec.train.per_device_train_batch_size * spec.train.gradient_accumulation_steps
+    return spec.global_batch_size or per_process * processes.count()
 
 
 def fingerprint(job: Job) -> dict[str, Any]:
@@ -84,24 +81,15 @@ def prospect(name: str, job: Job, run_folder: Path) -> Prospect:
     matching = [other for other in folder.with_earlier() if other.record and other.record["fingerprint"] == wanted]
     for other in matching:
         if other.finished:
-            return Prospect(
-                name,
-                job,
-                wanted,
-                "reuse",
-                "nothing changed" if other == folder else f"{other.path.name} has these settings",
-                other,
-            )
+            reason = "nothing changed" if other == folder else f"{other.path.name} has these settings"
+            return Prospect(name, job, wanted, "reuse", reason, other)
     for other in matching:
         if not other.model.exists() and other.checkpoints.exists():
             return Prospect(name, job, wanted, "resume", "it was not finished", other)
     if folder.record is None:
-        reason = "it has not run yet"
-    else:
-        reason = (
-            "; ".join(changes(folder.record["fingerprint"], wanted, upstream(job.spec))) or "its result is incomplete"
-        )
-    return Prospect(name, job, wanted, "run", reason, None)
+        return Prospect(name, job, wanted, "run", "it has not run yet", None)
+    changed = changes(folder.record["fingerprint"], wanted, upstream(job.spec))
+    return Prospect(name, job, wanted, "run", "; ".join(changed) or "its result is incomplete", None)
 
 
 def changes(old: dict[str, Any], new: dict[str, Any], earlier_stage: str | None = None) -> list[str]:

@@ -13,7 +13,7 @@ from tuneline.models.locate import Location
 
 @dataclass(frozen=True)
 class Job:
-    """A stage of a recipe with its inputs found. Before an earlier stage has run, `pending` stands in for `location`."""
+    """A stage of a recipe with its inputs found. Until an earlier stage has run, `pending` stands in for `location`."""
 
     spec: Any
     seed: int

@@ -1,5 +1,6 @@
 """What SFT and DPO share: the chat format, and looking at what the model says."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from tuneline.data.chat import ChatFormat
@@ -33,27 +34,18 @@ class ChatStage(TrainedStage):
         )
         roomy = sorted(prompts, key=lambda ids: -room_after(self.config, len(ids), _REPLY_TOKENS))
         held_out = [ids for ids in roomy if len(ids) > 1][:_PROMPTS]  # a `text` row has no prompt
-        own = tokenize(
-            self.tokenizer, [self.chat.prompt([{"role": "user", "content": text}]) for text in self.spec.prompts]
-        )
-        everything = [*held_out, *own]
+        own = [self.chat.prompt([{"role": "user", "content": text}]) for text in self.spec.prompts]
+        everything = [*held_out, *tokenize(self.tokenizer, own)]
         stops = stop_ids_of(scorer.model, *self.chat.stop_ids())
         limit = _SMOKE_TOKENS if self.job.smoke else _REPLY_TOKENS
         outputs = continue_all(scorer.model, everything, [limit] * len(everything), stops, scorer.precision)
-        asked = [
-            *(self.tokenizer.decode(ids, skip_special_tokens=True).strip() for ids in held_out),
-            *self.spec.prompts,
-        ]
         shown = [
-            {
-                "prompt": prompt,
-                "reply": self.tokenizer.decode(ids, skip_special_tokens=True).strip(),
-                "tokens": len(ids),
-                "stopped": bool(ids) and ids[-1] in stops,
-            }
-            for prompt, ids in zip(asked, outputs, strict=True)
+            {"prompt": prompt, "reply": self._text(ids), "tokens": len(ids), "stopped": bool(ids) and ids[-1] in stops}
+            for prompt, ids in zip([*map(self._text, held_out), *self.spec.prompts], outputs, strict=True)
         ]
-        details = Scores(details={"replies": shown[: len(held_out)], "answers": shown[len(held_out) :]})
-        return (
-            details | means(stop_rate=[reply["stopped"] for reply in shown[: len(held_out)]]) if held_out else details
-        )
+        replies, answers = shown[: len(held_out)], shown[len(held_out) :]
+        details = Scores(details={"replies": replies, "answers": answers})
+        return details | means(stop_rate=[reply["stopped"] for reply in replies]) if replies else details
+
+    def _text(self, ids: Sequence[int]) -> str:
+        return self.tokenizer.decode(ids, skip_special_tokens=True).strip()

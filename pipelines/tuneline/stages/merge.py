@@ -17,6 +17,7 @@ from tuneline.models.describe import head_of
 from tuneline.models.load import load_for_inference, skeleton
 from tuneline.models.locate import Location
 from tuneline.models.merge import save_merged
+from tuneline.models.quantize import stop_rounding_inputs
 from tuneline.recipe.schema import upstream
 from tuneline.stages.base import Stage
 
@@ -27,7 +28,7 @@ class Merge(Stage):
     def plan(self) -> dict[str, Any]:
         if self.job.location and not self.job.location.base() and not upstream(self.spec):
             raise UserError(f"{self.job.location.name} is not an adapter, so there is nothing to merge")
-        head = head_of(self.job.location) if self.job.location else getattr(self.job.pending, "head", "bare")
+        head: Any = head_of(self.job.location) if self.job.location else getattr(self.job.pending, "head", "bare")
         parameters = skeleton(self.config, head, (), self.job.trust_remote_code).num_parameters()
         size = parameters * hardware.DTYPES[self._precision(self.spec.precision)].itemsize
         return {"parameters": parameters, "memory_bytes": int(1.25 * size) + 2**30, "disk_bytes": size}
@@ -49,6 +50,7 @@ class Merge(Stage):
         probe = [Example(ids, [0] if head == "sequence" else np.append(IGNORE if head == "causal" else 0, ids[1:]))]
 
         model = load_for_inference(adapter, head, self._precision())
+        stop_rounding_inputs(model)
         layout = Layout.of(model, head)
         expected = fingerprint_logits(model, layout, probe, self._precision())
         del model

@@ -116,18 +116,14 @@ class TrainedStage(Stage):
         examples = self.eval_examples if self.job.scoring_only else self.train_examples
         chosen = [0, int(examples.sizes(self.head).argmax()), len(examples) - 1]
         engine = self.stock_engine if self.spec.train.neftune_noise_alpha else self.spec.engine
-        return Scorer.checked(
-            model, self.head, self.precision, [self.view(examples[at], 0, at) for at in chosen], engine
-        )
+        sample = [self.view(examples[at], 0, at) for at in chosen]
+        return Scorer.checked(model, self.head, self.precision, sample, engine)
 
     def warnings(self) -> list[str]:
-        found = text.losses(
-            self.tokenizer, [part for row in islice(self.rows.read("train"), 200) for part in texts_in(row)]
-        )
-        if shared := self.eval_examples.counts.get("also_in_train"):
-            found.append(
-                f"{shared:,} of {self.eval_examples.counts['rows']:,} scored rows have an input that is also in train"
-            )
+        texts = [part for row in islice(self.rows.read("train"), 200) for part in texts_in(row)]
+        found, counts = text.losses(self.tokenizer, texts), self.eval_examples.counts
+        if shared := counts.get("also_in_train"):
+            found.append(f"{shared:,} of {counts['rows']:,} scored rows have an input that is also in train")
         return found
 
     def plan(self) -> dict[str, Any]:
@@ -143,7 +139,7 @@ class TrainedStage(Stage):
         pending = self.job.pending
         if isinstance(pending, TrainedStage):
             return pending.spec.lora.given() if pending.start.saves_adapter else None
-        return self.start.location and self.start.location.read(ADAPTER_CONFIG)
+        return self.start.location.read(ADAPTER_CONFIG) if self.start.location else None
 
     def run(self, model_folder: Path, checkpoints: Path) -> dict[str, Any]:
         work = Checkpoints(checkpoints, self.spec.train.save_total_limit)
@@ -153,9 +149,8 @@ class TrainedStage(Stage):
         saved = Location(str(model_folder), None, self.job.trust_remote_code)
         processes.once(saved.relink)
         model = load_for_inference(saved, self.head, self.precision)
-        require_same_logits(
-            model, Layout.of(model, self.head), self._probe(), trained["logits"], model_folder, self.precision
-        )
+        layout = Layout.of(model, self.head)
+        require_same_logits(model, layout, self._probe(), trained["logits"], model_folder, self.precision)
         before = Scores(**trained["before"])
         after = self.score(self.scorer(model), before)
         report = trained["report"] | {
@@ -179,11 +174,9 @@ class TrainedStage(Stage):
         return report
 
     def _probe(self) -> list[Example]:
-        shortest = np.argsort(self.train_examples.sizes(self.head), kind="stable")
-        return [
-            self.view(self.train_examples[at], 0, at)
-            for at in shortest[[len(shortest) // 4, len(shortest) // 2]].tolist()
-        ]
+        by_size = np.argsort(self.train_examples.sizes(self.head), kind="stable")
+        chosen = by_size[[len(by_size) // 4, len(by_size) // 2]].tolist()
+        return [self.view(self.train_examples[at], 0, at) for at in chosen]
 
     def _train(self, folder: Path, work: Checkpoints) -> dict[str, Any]:
         from tuneline.engine.training import train
@@ -194,9 +187,8 @@ class TrainedStage(Stage):
         before = work.remember("before", lambda: asdict(self.score(scorer, None)))
         steps = self.steps(scorer.layout)
         engine = "packed" if scorer.packed else self.stock_engine
-        say(
-            f"  training: {len(steps.dataset):,} examples, {steps.total:,} steps, {engine} engine, {self.precision} on {hardware.device().type}"
-        )
+        how = f"{engine} engine, {self.precision} on {hardware.device().type}"
+        say(f"  training: {len(steps.dataset):,} examples, {steps.total:,} steps, {how}")
         result = train(scorer, self.tokenizer, steps, self.spec, self.job.seed, work)
 
         def save() -> None:

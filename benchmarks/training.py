@@ -52,9 +52,7 @@ def measure(recipe, setting):
     started = time.perf_counter()
     command = [sys.executable, Path(__file__).with_name("contender.py"), recipe, setting]
     # tuneline asks torch for huge pages; the stock trainers run as they come.
-    environment = os.environ | {
-        "THP_MEM_ALLOC_ENABLE": os.environ.get("THP_MEM_ALLOC_ENABLE", "0") if setting == "ours" else "0"
-    }
+    environment = os.environ | ({} if setting == "ours" else {"THP_MEM_ALLOC_ENABLE": "0"})
     done = subprocess.run(command, capture_output=True, text=True, env=environment)
     if done.returncode:
         return {"error": (done.stderr.strip().splitlines() or ["killed"])[-1][:200]}
@@ -83,10 +81,8 @@ def main():
             ours = measure(recipe, "ours")
             if "error" in ours:
                 sys.exit(f"{name}: {ours['error']}")
-            for setting in [
-                "ours",
-                *(settings_for(CASES[name], on_gpu) if options.against is None else options.against),
-            ]:
+            rivals = settings_for(CASES[name], on_gpu) if options.against is None else options.against
+            for setting in ["ours", *rivals]:
                 found = ours if setting == "ours" else measure(recipe, setting)
                 print(f"| {name}, {ours['precision']} | {row(setting, found, ours)} |", flush=True)
 

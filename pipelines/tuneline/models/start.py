@@ -91,5 +91,7 @@ class Start:
             whole.config.pad_token_id = model.config.pad_token_id
             fold(whole, quantized).save_pretrained(folder)
         else:
-            model.save_pretrained(folder, state_dict=weights)
+            # Gathered from their shards, tied weights are separate copies, and both would be saved.
+            tied = {name: weights[source] for name, source in model.all_tied_weights_keys.items()}
+            model.save_pretrained(folder, state_dict=weights | tied)
         return {}

@@ -57,7 +57,6 @@ SETTINGS = {
 
 
 def settings_for(case: Case, on_gpu: bool) -> list[str]:
-    if not on_gpu:  # where padding is pure loss
-        return ["tight" if case.kind in ("sft", "dpo") else "stock", "grouped"]
+    names = list(SETTINGS) if on_gpu else ["stock", "tight", "grouped"]
     without = {"sft": [], "dpo": ["padding-free"]}.get(case.kind, ["default", "tight", "padding-free", "liger"])
-    return [name for name in SETTINGS if name not in without]
+    return [name for name in names if name not in without]

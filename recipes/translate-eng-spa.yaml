@@ -12,7 +12,7 @@ stages:
       config: {hidden_size: 256, num_hidden_layers: 3, num_decoder_layers: 2, num_attention_heads: 4, intermediate_size: 768, max_position_embeddings: 256}
     data: *tatoeba
     train:
-      num_train_epochs: 4  # minutes on a CPU; on a GPU, more epochs and a wider model go further
+      num_train_epochs: 3  # minutes on a CPU; on a GPU, more epochs and a wider model go further
       per_device_train_batch_size: 128
       learning_rate: 2e-3
       warmup_steps: 300

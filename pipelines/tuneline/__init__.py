@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from tuneline.allocator import ask_for_huge_pages
 from tuneline.errors import UserError
 
 if TYPE_CHECKING:
@@ -32,6 +33,8 @@ __all__ = [
     "reproduce",
     "run",
 ]
+
+ask_for_huge_pages()
 
 # Imported on first use, because torch alone takes longer than `tuneline --help` may.
 _HOMES = {

@@ -43,14 +43,16 @@ class Ceiling:
     """Blocks of ever new sizes leave holes that nothing fits. Called after each step, this keeps them few."""
 
     def __init__(self) -> None:
-        self.process, self.needed = psutil.Process(), 0
+        self.process, self.needed, self.steps = psutil.Process(), 0, 0
 
     def keep(self) -> None:
         resident = self.process.memory_info().rss
-        self.needed = self.needed or resident  # what one step touches when it starts without holes
-        if resident > 1.2 * self.needed:
+        self.steps += 1
+        if self.steps <= 3:  # what a few steps touch when they start without holes
+            self.needed = resident
+        elif resident > 1.2 * self.needed:
             give_back()
-            self.needed = 0
+            self.steps = 0
 
 
 def give_back() -> None:

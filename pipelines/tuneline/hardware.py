@@ -12,8 +12,6 @@ import torch
 from tuneline import allocator, launch, processes
 from tuneline.errors import UserError, unknown
 
-allocator.ask_for_huge_pages()
-
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 

@@ -1,5 +1,7 @@
 """`generate` and `chat`."""
 
+import random
+
 import pytest
 import torch
 import transformers
@@ -7,24 +9,37 @@ import transformers
 import tuneline
 from support import cli, write_rows
 from tuneline import UserError
+from tuneline.engine.forward import PackedModel
+from tuneline.inference.decoding import continue_all
+from tuneline.models.load import load_for_inference
+from tuneline.models.locate import locate_model
 
 PROMPTS = ["The food was", "Why", "", "A much longer prompt than any of the others is"]
 
 
-@pytest.mark.parametrize("beams", [1, 3])
-def test_a_batch_equals_stock_generation_one_at_a_time(tmp_path, tiny, beams):
-    tokenizer, model = (
-        auto.from_pretrained(tiny("llama")) for auto in (transformers.AutoTokenizer, transformers.AutoModelForCausalLM)
-    )
+@pytest.mark.parametrize(("family", "beams"), [("llama", 1), ("llama", 3), ("mistral", 1), ("gemma2", 1)])
+def test_a_batch_equals_stock_generation_one_at_a_time(tmp_path, tiny, family, beams):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny(family))
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny(family))
     expected = []
     for prompt in PROMPTS:
         inputs = tokenizer(prompt, return_tensors="pt")
         output = model.generate(**inputs, max_new_tokens=8, num_beams=beams)
         expected.append(tokenizer.decode(output[0, inputs.input_ids.shape[1] :], skip_special_tokens=True))
     file = write_rows(tmp_path / "in.jsonl", [{"prompt": prompt} for prompt in PROMPTS])
-    assert [
-        row["completion"] for row in tuneline.generate(tiny("llama"), input=file, max_new_tokens=8, beams=beams)
-    ] == expected
+    rows = tuneline.generate(tiny(family), input=file, max_new_tokens=8, beams=beams)
+    assert [row["completion"] for row in rows] == expected
+
+
+@pytest.mark.parametrize(("family", "head"), [("gpt2", None), ("mistral", None), ("tuneline", "causal")])
+@pytest.mark.parametrize("seed", range(2))
+def test_packed_decoding_equals_generate_while_rows_end_at_different_times(tiny, family, head, seed):
+    model, draw = load_for_inference(locate_model(tiny(family, head)), "causal", "fp32"), random.Random(seed)
+    prompts = [draw.choices(range(5, 700), k=length) for length in (1, 2, 9, 60, 61, 90, 96)]
+    limits, stops = [draw.randint(10, 20) for _ in prompts], draw.sample(range(5, 700), 60)
+    packed = continue_all(model, prompts, limits, stops, "fp32", packed=PackedModel(model, "causal"))
+    assert packed == continue_all(model, prompts, limits, stops, "fp32")
+    assert len(set(map(len, packed))) > 2
 
 
 def test_sampling_follows_the_seed_and_its_limits(tiny):

@@ -11,7 +11,7 @@ from tuneline.engine.dropout import dropout_on_cpu
 from tuneline.engine.segments import Block, Packing, Segments
 
 PACKED = "tuneline_packed"
-# On a CPU, SDPA is faster in fp32 than in bf16, and so is the formula up to this many keys.
+# On a CPU, SDPA of several queries is faster in fp32 than in bf16, and so is the formula up to this many keys.
 _SMALL = 128
 
 
@@ -42,6 +42,7 @@ def packed_attention(
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     # Rotary embeddings leave queries and keys in fp32 under autocast.
     query, key, value = (tensor.squeeze(0).transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
+    key, value = packing.with_earlier(key, value)
     attend = _flash if has_flash(query) else _blockwise
     with torch.autocast(query.device.type, enabled=False):
         mixed = attend(query, key, value, segments, causal, sliding_window, scaling or query.shape[-1] ** -0.5, dropout)
@@ -131,7 +132,7 @@ def _attend(
     if groups > 1:
         key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
     dtype, written_out = value.dtype, bool(dropout) and query.is_cpu
-    if query.is_cpu and dtype.itemsize < 4 and (not written_out or block.shape[2] <= _SMALL):
+    if query.is_cpu and block.shape[1] > 1 and (not written_out or block.shape[2] <= _SMALL):
         query, key, value = query.float(), key.float(), value.float()
     if written_out:  # SDPA would fall back to this formula too, always in fp32 and with slower random numbers
         scores = (query * scale) @ key.mT

@@ -12,6 +12,8 @@ from tuneline.data.examples import IGNORE, Example
 from tuneline.engine.segments import Packing, Segments, starts, to_device
 from tuneline.models.describe import Head, position_offset
 
+_NONE = torch.empty(0)
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -36,9 +38,9 @@ class Batch:
     inputs: dict[str, Tensor]  # each [1, T]
     packing: Packing
     scored: Tensor  # [S] positions; for a text's label [N, L], with -1 after the tokens to pool
-    targets: Tensor  # [S]; IGNORE for filler
-    owners: Tensor  # [S]: 2n for example n's targets, 2n + 1 for its rejected reply's
-    reference: Tensor  # [N, 2]
+    targets: Tensor = _NONE  # [S]; IGNORE for filler
+    owners: Tensor = _NONE  # [S]: 2n for example n's targets, 2n + 1 for its rejected reply's
+    reference: Tensor = _NONE  # [N, 2]
 
     def tensors(self) -> list[Tensor]:
         bounds = [tensor for s in self.packing.all() for tensor in (s.query_bounds, s.key_bounds, s.key_index)]

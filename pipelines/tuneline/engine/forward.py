@@ -95,7 +95,7 @@ class PackedModel:
             output = self.call(**batch.inputs, packing=batch.packing, **options)
         if not batch.packing.used:
             raise Unpackable("it has no attention layers")
-        return (output.last_hidden_state if head == "bare" else output.logits).reshape(len(batch.targets), -1)
+        return (output.last_hidden_state if head == "bare" else output.logits).reshape(len(batch.scored), -1)
 
     def _narrowing(self, batch: Batch) -> Any:
         """A hook that hands the head just the scored vectors, in the shape it expects."""

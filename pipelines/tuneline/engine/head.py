@@ -21,10 +21,14 @@ def target_log_probs(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, smoothing: float = 0.0
 ) -> Tensor:
     """[S, D], [V, D], [V], [S] -> [S], equal to `pick(linear(hidden, weight, bias), targets, smoothing)`."""
-    device = hidden.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-    with torch.autocast(device, enabled=False):
-        return _Head.apply(hidden.to(dtype), weight, bias, targets, smoothing, torch.is_grad_enabled())
+    hidden = hidden.to(product_dtype(weight))
+    with torch.autocast(hidden.device.type, enabled=False):
+        return _Head.apply(hidden, weight, bias, targets, smoothing, torch.is_grad_enabled())
+
+
+def product_dtype(weight: Tensor) -> torch.dtype:
+    device = weight.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
 
 
 class _Head(torch.autograd.Function):
@@ -33,7 +37,7 @@ class _Head(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, smoothing: float, training: bool
     ) -> Tensor:
         ctx.vocab, ctx.smoothing = len(weight), smoothing
-        weight, bias = _for_product(weight, bias, hidden.dtype)
+        weight, bias = for_product(weight, bias, hidden.dtype)
         ctx.rows = max(1, _TILE // len(weight))
         keep = training and len(hidden) <= ctx.rows
         log_probs = []
@@ -66,7 +70,7 @@ def _sum(total: Tensor | None, term: Tensor) -> Tensor:
     return term if total is None else total.float().add_(term)
 
 
-def _for_product(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+def for_product(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
     """The output layer in the dtype of the product, and on a GPU with a multiple of 64 rows, as its kernels like."""
     vocab = len(weight)
     extra = -vocab % 64 if weight.is_cuda else 0

@@ -121,6 +121,10 @@ class Packing:
     def all(self) -> list[Segments]:
         return [segments for segments in (self.own, self.source, self.cross) if segments is not None]
 
+    def with_earlier(self, key: Tensor, value: Tensor) -> list[Tensor]:
+        """What `key_index` gathers from. Only in decoding is that more than the row's own keys and values."""
+        return [key, value]
+
     def for_layer(self, module: torch.nn.Module) -> Segments:
         self.used = True
         if self.source is None or self.cross is None:

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 
 from tuneline import hardware
+from tuneline.engine.forward import PackedModel
+from tuneline.engine.greedy import continue_greedily
 from tuneline.engine.padded import rectangle
 from tuneline.engine.scorer import in_batches
 from tuneline.engine.steps import split
@@ -15,7 +17,13 @@ from tuneline.models.describe import context_length
 
 _BATCH_TOKENS = 16_384
 # A checkpoint's own generation settings may sample or penalise, and then "greedy" would not be.
-GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "min_length": 0}
+GREEDY: dict[str, Any] = {
+    "do_sample": False,
+    "num_beams": 1,
+    "repetition_penalty": 1.0,
+    "no_repeat_ngram_size": 0,
+    "min_length": 0,
+}
 
 
 def room_after(config: Any, prompt_length: int, wanted: int) -> int:
@@ -31,42 +39,54 @@ def continue_all(
     stop_ids: Sequence[int],
     precision: str,
     is_done: Callable[[list[int]], bool] | None = None,
+    packed: PackedModel | None = None,
     **options: Any,
 ) -> list[list[int]]:
     """For each prompt, at most its limit of new tokens, up to and including the first stop token.
 
-    `is_done` can end a row sooner, given its new tokens.
+    `is_done` can end a row sooner, given its new tokens. With `packed` decoding is greedy, and takes no `options`.
     """
-    seq2seq = model.config.is_encoder_decoder
     limits = [room_after(model.config, len(prompt), limit) for prompt, limit in zip(prompts, limits, strict=True)]
-    pad = stop_ids[0] if stop_ids else 0
+
+    def has_ended(new: list[int]) -> bool:
+        return new[-1] in stop_ids or bool(is_done and is_done(new))
 
     def run(batch: list[int]) -> list[list[int]]:
-        if (limit := limits[batch[0]]) <= 0:
-            return [[] for _ in batch]
-        ids = rectangle([prompts[index] for index in batch], pad, left=not seq2seq).to(model.device)
-        mask = rectangle([np.ones(len(prompts[index])) for index in batch], 0, left=not seq2seq).to(model.device)
-        settings: dict[str, Any] = {
-            "max_new_tokens": limit,
-            "eos_token_id": list(stop_ids) or None,
-            "pad_token_id": pad,
-            "use_cache": True,
-        }
-        if is_done:
-            settings["stopping_criteria"] = [
-                lambda rows, *_, **__: rows.new_tensor(list(map(is_done, rows[:, ids.shape[1] :].tolist()))).bool()
-            ]
-        output = model.generate(input_ids=ids, attention_mask=mask, **GREEDY | settings | options)
-        return [_until_stop(row, stop_ids) for row in output[:, 1 if seq2seq else ids.shape[1] :].tolist()]
+        chosen = [prompts[index] for index in batch]
+        if packed:
+            return continue_greedily(packed, chosen, [limits[index] for index in batch], has_ended)
+        return _generate(model, chosen, limits[batch[0]], stop_ids, is_done, options)
 
     sizes = [(len(prompt) + limit) * options.get("num_beams", 1) for prompt, limit in zip(prompts, limits, strict=True)]
     order = sorted(range(len(prompts)), key=lambda index: (-limits[index], -sizes[index]))
-    batches = [
-        batch for _, same in groupby(order, limits.__getitem__) for batch in split(list(same), sizes, _BATCH_TOKENS)
-    ]
+    alike = [order] if packed else [list(same) for _, same in groupby(order, limits.__getitem__)]
     model.eval()
     with torch.no_grad(), hardware.reusing_memory(), hardware.autocast(precision):
-        return in_batches(batches, run, "generating")
+        return in_batches([batch for same in alike for batch in split(same, sizes, _BATCH_TOKENS)], run, "generating")
+
+
+def _generate(
+    model: Any,
+    prompts: Sequence[Sequence[int]],
+    limit: int,
+    stop_ids: Sequence[int],
+    is_done: Callable[[list[int]], bool] | None,
+    options: dict[str, Any],
+) -> list[list[int]]:
+    """One padded batch, through the model's own `generate`."""
+    if limit <= 0:
+        return [[] for _ in prompts]
+    continues, pad = not model.config.is_encoder_decoder, stop_ids[0] if stop_ids else 0
+    ids = rectangle(prompts, pad, left=continues).to(model.device)
+    mask = rectangle([np.ones(len(prompt)) for prompt in prompts], 0, left=continues).to(model.device)
+    start = ids.shape[1] if continues else 1
+    settings = GREEDY | {"max_new_tokens": limit, "eos_token_id": list(stop_ids) or None, "pad_token_id": pad}
+    if is_done:
+        settings["stopping_criteria"] = [
+            lambda rows, *_, **__: rows.new_tensor(list(map(is_done, rows[:, start:].tolist()))).bool()
+        ]
+    output = model.generate(input_ids=ids, attention_mask=mask, use_cache=True, **settings | options)
+    return [_until_stop(row, stop_ids) for row in output[:, start:].tolist()]
 
 
 def _until_stop(tokens: list[int], stop_ids: Sequence[int]) -> list[int]:

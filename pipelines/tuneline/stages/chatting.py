@@ -37,8 +37,8 @@ class ChatStage(TrainedStage):
         own = [self.chat.prompt([{"role": "user", "content": text}]) for text in self.spec.prompts]
         everything = [*held_out, *tokenize(self.tokenizer, own)]
         stops = stop_ids_of(scorer.model, *self.chat.stop_ids())
-        limit = _SMOKE_TOKENS if self.job.smoke else _REPLY_TOKENS
-        outputs = continue_all(scorer.model, everything, [limit] * len(everything), stops, scorer.precision)
+        limits = [_SMOKE_TOKENS if self.job.smoke else _REPLY_TOKENS] * len(everything)
+        outputs = continue_all(scorer.model, everything, limits, stops, scorer.precision, packed=scorer.packed)
         shown = [
             {"prompt": prompt, "reply": self._text(ids), "tokens": len(ids), "stopped": bool(ids) and ids[-1] in stops}
             for prompt, ids in zip([*map(self._text, held_out), *self.spec.prompts], outputs, strict=True)

@@ -3,9 +3,20 @@
 import os
 import sys
 
-from tuneline.cli import models, pipeline  # noqa: F401  (they add their commands)
-from tuneline.cli.app import app
+import typer
+
+from tuneline.cli import models, pipeline
 from tuneline.errors import UserError
+
+app = typer.Typer(
+    help="Pretrain, fine-tune and align Hugging Face models from one recipe file.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # they would print local variables, and a token could be one
+    rich_markup_mode=None,
+)
+app.add_typer(pipeline.commands)
+app.add_typer(models.commands)
 
 
 def main() -> None:

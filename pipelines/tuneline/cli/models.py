@@ -6,8 +6,10 @@ from typing import Annotated
 import typer
 
 import tuneline
-from tuneline.cli.app import Json, Model, Precision, Trust, app
+from tuneline.cli.options import Json, Model, Precision, Trust
 from tuneline.errors import UserError
+
+commands = typer.Typer()
 
 Texts = Annotated[list[str] | None, typer.Argument(metavar="[TEXT]...", show_default=False)]
 Input = Annotated[Path | None, typer.Option(help="A CSV, TSV, JSON, JSON Lines, Parquet or text file.")]
@@ -26,7 +28,7 @@ def _require_text(texts: object, input: Path | None) -> None:
         raise UserError("give a text, or a file with --input")
 
 
-@app.command()
+@commands.command()
 def predict(
     model: Model,
     texts: Texts = None,
@@ -44,7 +46,7 @@ def predict(
     answers.predictions(tuneline.predict(model, texts or (), input, column, beams, precision, trust_remote_code), json)
 
 
-@app.command()
+@commands.command()
 def embed(
     model: Model,
     texts: Texts = None,
@@ -63,7 +65,7 @@ def embed(
     (answers.matrix if similarity else answers.json_lines)(result)
 
 
-@app.command()
+@commands.command()
 def generate(
     model: Model,
     prompt: Annotated[str | None, typer.Argument(show_default=False)] = None,
@@ -108,7 +110,7 @@ def generate(
     answers.json_lines(result) if input else print()
 
 
-@app.command()
+@commands.command()
 def chat(
     model: Model,
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
@@ -141,7 +143,7 @@ def chat(
     answers.converse(conversation)
 
 
-@app.command()
+@commands.command()
 def inspect(
     model: Model,
     text: Annotated[str | None, typer.Argument(help="A text on which to look at the attention.")] = None,
@@ -159,7 +161,7 @@ def inspect(
     )
 
 
-@app.command()
+@commands.command()
 def push(
     stage_dir: Annotated[Path, typer.Argument(help="A finished stage's folder.")],
     repo_id: Annotated[str, typer.Argument(help="NAMESPACE/NAME on the Hub.")],

@@ -6,7 +6,9 @@ from typing import Annotated
 import typer
 
 import tuneline
-from tuneline.cli.app import Json, Model, Trust, app
+from tuneline.cli.options import Json, Model, Trust
+
+commands = typer.Typer()
 
 Recipe = Annotated[str, typer.Argument(help="A recipe file, or the name of a bundled recipe.")]
 Out = Annotated[Path | None, typer.Option(help="The run folder. Default: runs/NAME.")]
@@ -15,7 +17,7 @@ Overrides = Annotated[
 ]
 
 
-@app.command()
+@commands.command()
 def run(
     recipe: Recipe,
     out: Out = None,
@@ -30,7 +32,7 @@ def run(
         show.run(tuneline.run(recipe, out, overrides or (), smoke, trust_remote_code), smoke)
 
 
-@app.command()
+@commands.command()
 def plan(
     recipe: Recipe, out: Out = None, overrides: Overrides = None, json: Json = False, trust_remote_code: Trust = False
 ) -> None:
@@ -40,7 +42,7 @@ def plan(
     (show.as_json if json else show.plan)(tuneline.plan(recipe, out, overrides or (), trust_remote_code))
 
 
-@app.command()
+@commands.command()
 def reproduce(
     lock: Annotated[Path, typer.Argument(help="A run's recipe.lock.yaml.")],
     out: Annotated[Path, typer.Option(help="The folder for the new run.")],
@@ -56,7 +58,7 @@ def reproduce(
     raise typer.Exit(0 if result.agrees else 1)
 
 
-@app.command()
+@commands.command()
 def recipes(name: Annotated[str | None, typer.Argument(help="The one to print.")] = None) -> None:
     """List the bundled recipes and launch configs, or print one."""
     from tuneline.cli import show
@@ -65,7 +67,7 @@ def recipes(name: Annotated[str | None, typer.Argument(help="The one to print.")
     print(texts[name], end="") if name else show.recipes(texts)
 
 
-@app.command()
+@commands.command()
 def evaluate(
     model: Model,
     kind: Annotated[str, typer.Option(help="The kind of stage whose metrics to compute.")],

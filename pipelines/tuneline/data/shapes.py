@@ -202,7 +202,7 @@ def recognise(
         wanted = "; or ".join(" and ".join(shape.needs) for shape in SHAPES[kind])
         raise UserError(
             f"found the columns {', '.join(first) or '(none)'}, but {kind} needs: {wanted}. "
-            "Name yours with `columns: {ROLE: COLUMN}`."
+            "Name yours with `columns: {ROLE: COLUMN}` under `data`; for `evaluate`, `--set data.columns.ROLE=COLUMN`."
         )
     shape = max(fitting, key=lambda shape: len(mapping.keys() & {*shape.needs, *shape.may_have}))
     used = {role: found[role] for role in shape.needs + shape.may_have if role in found}

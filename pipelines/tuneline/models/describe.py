@@ -66,7 +66,7 @@ def load_config(location: Location) -> Any:
 def load_tokenizer(location: Location) -> Any:
     if (base := location.base()) and location.read("tokenizer_config.json") is None:
         location = base
-    with blame(f"{location.name} has no tokenizer that can be loaded", OSError, ValueError, TypeError):
+    with blame(f"{location.name} has no tokenizer that can be loaded", OSError, ValueError, TypeError, ImportError):
         tokenizer = transformers.AutoTokenizer.from_pretrained(location.name, **location.options)
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # what transformers makes up when the files are missing
         raise UserError(f"{location.name} has no tokenizer files; save the model's tokenizer there")

@@ -16,6 +16,7 @@ from tuneline.models.quantize import SETTINGS
 from tuneline.publish import LOCAL_MODEL
 from tuneline.publish.licences import languages_of, licence_of
 
+_MARKUP = r"[\\`*\[\]<>|&#!~$]|(?<![^\W_])_|_(?![^\W_])"  # an underscore inside a word marks nothing
 _TASKS = {
     "causal": "text-generation",
     "masked": "fill-mask",
@@ -72,7 +73,7 @@ def write_card(folder: Path, lineage: dict[str, Any]) -> None:
 
 def _text(value: object) -> str:
     """Anyone's words as plain text in Markdown."""
-    return re.sub(r"[\\`*_\[\]<>|&#!~$]", lambda match: f"&#{ord(match[0])};", " ".join(str(value).split()))
+    return re.sub(_MARKUP, lambda match: f"&#{ord(match[0])};", " ".join(str(value).split()))
 
 
 def _on_hub(place: str) -> bool:

@@ -41,7 +41,8 @@ def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[..., No
 
     columns = [TextColumn("{task.description}", markup=False), BarColumn(24), MofNCompleteColumn()]
     columns += [TextColumn("{task.fields[detail]}", markup=False), TimeRemainingColumn()]
-    bar = Progress(*columns, console=stderr, transient=True, disable=not stderr.is_terminal, redirect_stdout=False)
+    shown = stderr.is_terminal and total > 1  # over a single prompt, it would erase the text as that is streamed
+    bar = Progress(*columns, console=stderr, transient=True, disable=not shown, redirect_stdout=False)
     task = bar.add_task(f"  {label}", total=total, completed=done, detail="")
     first, started = done, time.monotonic()
     printed = started
@@ -52,7 +53,7 @@ def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[..., No
         now = time.monotonic()
         if stderr.is_terminal:
             bar.update(task, completed=done, detail=detail)
-        elif now - printed > _SECONDS_BETWEEN_LINES and done > first:
+        elif now - printed > _SECONDS_BETWEEN_LINES and first < done < total:
             printed = now
             left = timedelta(seconds=round((now - started) * (total - done) / (done - first)))
             say("  ".join(filter(None, [f"  {label} {done:,}/{total:,}", detail, f"{left} left"])))

@@ -12,8 +12,9 @@ class UserError(Exception):
 def unknown(what: str, name: object, valid: Iterable[str]) -> str:
     """Words for a name that does not exist: the nearest valid one, or else all of them."""
     names = list(valid)
-    if nearest := difflib.get_close_matches(str(name), names, n=1):
-        return f"unknown {what} '{name}'; did you mean '{nearest[0]}'?"
+    folded = {valid_name.casefold(): valid_name for valid_name in names}
+    if nearest := difflib.get_close_matches(str(name).casefold(), folded, n=1):
+        return f"unknown {what} '{name}'; did you mean '{folded[nearest[0]]}'?"
     return f"unknown {what} '{name}'; choose from: {', '.join(names) or '(none)'}"
 
 

@@ -29,11 +29,8 @@ def test_a_paired_change_has_scipys_interval_and_is_far_narrower_than_either_sco
     assert_as_scipy(scores.intervals()["gain"], (after,), np.mean)
     change = scores.intervals(since=means(gain=before))["gain"]
     assert_as_scipy(change, (before, after), lambda first, second: second.mean() - first.mean())
-    assert (verdict("gain", change), verdict("loss", change), verdict("gain", [-0.1, 0.2])) == (
-        "better",
-        "worse",
-        "within noise",
-    )
+    assert (verdict("gain", change, 300), verdict("loss", change, 300)) == ("better", "worse")
+    assert verdict("gain", [-0.1, 0.2], 300) == verdict("gain", change, 2) == "within noise"
 
 
 def test_intervals_cover_the_truth_about_95_times_in_100():

@@ -1,5 +1,6 @@
 """`generate` and `chat`."""
 
+import os
 import random
 
 import pytest
@@ -95,3 +96,9 @@ def test_the_chat_command_answers_each_line(tour):
     done = cli("chat", tour.folder / "dpo", "--max-new-tokens", 4, input="Hello\n/reset\nHello\n/exit\nUnread\n")
     first, second = done.stdout.splitlines()
     assert first == second
+
+
+@pytest.mark.slow
+def test_no_progress_bar_erases_streamed_text_in_a_terminal(tiny):
+    done = cli("generate", tiny("gpt2"), "The", env=os.environ | {"TTY_COMPATIBLE": "1", "TERM": "xterm"})
+    assert done.stdout == tuneline.generate(tiny("gpt2"), "The") + "\n" and "\x1b" not in done.stderr

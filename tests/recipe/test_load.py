@@ -141,3 +141,11 @@ def test_fields_have_the_names_and_defaults_of_the_librarys(section, library):
     for name, field in section.model_fields.items():
         default = theirs[name].value if isinstance(theirs[name], enum.Enum) else theirs[name]
         assert name in ours or field.default == default, name
+
+
+def test_only_an_undecodable_recipe_is_told_to_be_saved_as_utf_8(tmp_path):
+    for content, advised in ((b"description: caf\xe9", True), (b"stages:\n\tsft: 1", False)):
+        (tmp_path / "recipe.yaml").write_bytes(content)
+        with pytest.raises(UserError) as caught:
+            load_recipe(tmp_path / "recipe.yaml")
+        assert ("UTF-8" in str(caught.value)) == advised

@@ -4,16 +4,17 @@ from collections.abc import Sequence
 from typing import Any
 
 _LOWER_IS_BETTER = ("loss", "perplexity")
+_FEWEST_ROWS = 10  # fewer can all agree by chance, and then so does every resample
 
 
 def number(value: float) -> str:
     return f"{value:.4f}" if abs(value) < 10 else f"{value:,.2f}" if abs(value) < 1e6 else f"{value:.3g}"
 
 
-def verdict(metric: str, change_interval: Sequence[float]) -> str:
+def verdict(metric: str, change_interval: Sequence[float], rows: int) -> str:
     """`better`, `worse`, or `within noise` if the 95% interval of the paired change holds zero."""
     low, high = change_interval
-    if low <= 0 <= high:
+    if low <= 0 <= high or rows < _FEWEST_ROWS:
         return "within noise"
     return "better" if (high < 0) == (metric in _LOWER_IS_BETTER) else "worse"
 

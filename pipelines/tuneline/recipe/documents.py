@@ -80,7 +80,8 @@ def read(path: Path) -> dict[str, Any]:
         if path.stat().st_size > MAX_BYTES:
             raise UserError(f"it is larger than {MAX_BYTES // 2**20} MiB")
         with blame("save it as UTF-8", UnicodeDecodeError):
-            document = parse(path.read_text(encoding="utf-8-sig"))
+            text = path.read_text(encoding="utf-8-sig")
+        document = parse(text)
         if not isinstance(document, dict):
             raise UserError("expected `key: value` lines")
         return document

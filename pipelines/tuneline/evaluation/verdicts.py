@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 _LOWER_IS_BETTER = ("loss", "perplexity")
-_FEWEST_ROWS = 10  # fewer can all agree by chance, and then so does every resample
+_FEWEST_ROWS = 6  # fewer all agree by chance over 5% of the time, and then so does every resample
 
 
 def number(value: float) -> str:

@@ -17,6 +17,7 @@ import transformers
 
 import tuneline
 from cases import CASES, HUB_DATA, settings_for
+from tuneline.allocator import HUGE_PAGES, KERNEL_CACHES
 from tuneline.models.describe import AUTO_CLASSES
 
 _HEADS = {"sft": "causal", "dpo": "causal", "classification": "sequence", "mlm": "masked"}
@@ -51,8 +52,8 @@ def write_recipe(case, options, folder):
 def measure(recipe, setting):
     started = time.perf_counter()
     command = [sys.executable, Path(__file__).with_name("contender.py"), recipe, setting]
-    # tuneline asks torch for huge pages; the stock trainers run as they come.
-    environment = os.environ | ({} if setting == "ours" else {"THP_MEM_ALLOC_ENABLE": "0"})
+    torch_defaults = {HUGE_PAGES: "0"} | dict.fromkeys(KERNEL_CACHES, "1024")  # importing tuneline changes them
+    environment = os.environ | ({} if setting == "ours" else torch_defaults)
     done = subprocess.run(command, capture_output=True, text=True, env=environment)
     if done.returncode:
         return {"error": (done.stderr.strip().splitlines() or ["killed"])[-1][:200]}

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from tuneline.allocator import ask_for_huge_pages
+from tuneline.allocator import prepare_torch
 from tuneline.errors import UserError
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ __all__ = [
     "run",
 ]
 
-ask_for_huge_pages()
+prepare_torch()
 
 # Imported on first use, because torch alone takes longer than `tuneline --help` may.
 _HOMES = {

@@ -13,14 +13,17 @@ from pathlib import Path
 
 import psutil
 
+HUGE_PAGES, KERNEL_CACHES = "THP_MEM_ALLOC_ENABLE", ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY")
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # mallopt's parameters
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
-def ask_for_huge_pages() -> None:
-    """torch reads this at its first allocation. Its large blocks are then aligned alike, and so easier to reuse."""
+def prepare_torch() -> None:
+    """Settings that torch reads once, when it first needs them."""
+    for name in KERNEL_CACHES:  # packed rows have ever new lengths, and a kernel for each would take gigabytes
+        os.environ.setdefault(name, "256")
     if _GLIBC and Path("/sys/kernel/mm/transparent_hugepage").exists():
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+        os.environ.setdefault(HUGE_PAGES, "1")  # large blocks are then aligned alike, and so easier to reuse
 
 
 @contextmanager

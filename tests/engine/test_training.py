@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from support import both_sides, fit, make_stage, quick, sample
+from support import assert_same_update, both_sides, fit, make_stage, quick, sample, trained_weights
 from tuneline import UserError
 from tuneline.engine import budget, forward
 from tuneline.engine.scorer import Scorer
@@ -25,6 +25,14 @@ def test_weights_stored_in_bf16_are_trained_in_fp32(tmp_path, tiny):
     name = "model.layers.0.mlp.up_proj.weight"
     assert model.get_parameter(name).dtype == torch.float32
     assert (model.get_parameter(name).cpu() != first[name]).float().mean() > 0.99
+
+
+@pytest.mark.parametrize("limit", [0.05, 100.0])
+def test_clipping_inside_the_optimizer_equals_stock_clipping(tmp_path, tiny, limit):
+    train = {"max_grad_norm": limit, "adam_epsilon": 1.0, "learning_rate": 1.0}  # so that Adam feels the scale
+    stage = quick("sft", tiny("llama"), "sample:instructions", 3, train=train)
+    (ours, first, _), (stock, *_) = (fit(tmp_path, stage | {"engine": engine}) for engine in ("packed", "trl"))
+    assert_same_update(first, trained_weights(ours), trained_weights(stock), 1e-3)
 
 
 @pytest.mark.parametrize("engine", ["packed", "trl"])

@@ -132,7 +132,7 @@ def _attend(
     if groups > 1:
         key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
     dtype, written_out = value.dtype, bool(dropout) and query.is_cpu
-    if query.is_cpu and block.shape[1] > 1 and (not written_out or block.shape[2] <= _SMALL):
+    if query.is_cpu and dtype.itemsize < 4 and block.shape[1] > 1 and (not written_out or block.shape[2] <= _SMALL):
         query, key, value = query.float(), key.float(), value.float()
     if written_out:  # SDPA would fall back to this formula too, always in fp32 and with slower random numbers
         scores = (query * scale) @ key.mT

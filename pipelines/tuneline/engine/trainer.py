@@ -116,5 +116,15 @@ class PackedTrainer(StepwiseTrainer):
             return super().backward(model, part)
         return self.replay.backward(self._pack(part.examples), part.scale)
 
+    def _clip_grad_norm(self, model: Any) -> Any:
+        """On a CPU each pass over the gradients counts, and fused AdamW can divide them as it reads them."""
+        optimizer = self.optimizer.optimizer
+        if not (self.args.use_cpu and type(optimizer) is torch.optim.AdamW and optimizer.defaults["fused"]):
+            return super()._clip_grad_norm(model)
+        gradients = [weight.grad.flatten() for weight in self._trained().values() if weight.grad is not None]
+        norm = torch.stack([gradient.dot(gradient) for gradient in gradients]).sum().sqrt()
+        optimizer.grad_scale = ((norm + 1e-6) / self.args.max_grad_norm).clamp(min=1)  # type: ignore[attr-defined]
+        return norm
+
     def _pack(self, examples: Sequence[Example]) -> Batch:
         return pack(examples, self.packed.layout, self.args.device, rounded=self.replay is not None)

@@ -1,4 +1,4 @@
-"""Attention, the output layer, dropout and the DPO loss, each against its plain form or a value worked by hand."""
+"""The engine's parts, each against its plain form or a value worked by hand."""
 
 import math
 from types import SimpleNamespace
@@ -7,11 +7,22 @@ import numpy as np
 import pytest
 import torch
 from torch.nn import functional
+from transformers.pytorch_utils import Conv1D
 
+import tuneline
+from support import CONFIGS
+from tuneline import UserError
+from tuneline.data.examples import Example
 from tuneline.engine import attention, head
+from tuneline.engine.batch import pack
 from tuneline.engine.dropout import dropout_on_cpu
+from tuneline.engine.forward import PackedModel
+from tuneline.engine.frozen import inferring
 from tuneline.engine.losses import dpo_loss
 from tuneline.engine.segments import Packing, Segments
+from tuneline.engine.steps import split_padded
+from tuneline.models.load import load_for_inference
+from tuneline.models.locate import locate_model
 
 CPU = torch.device("cpu")
 
@@ -101,3 +112,44 @@ def test_dpo_losses_worked_by_hand():
     assert dpo_loss(policy, reference, lengths, 0.1).item() == pytest.approx(math.log(1 + math.exp(-0.5)))
     assert dpo_loss(policy, reference, lengths, 0.1, "ipo").item() == pytest.approx(16)
     assert dpo_loss(policy, policy, lengths, 0.1).item() == pytest.approx(math.log(2))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_frozen_layers_equal_the_plain_ones_and_are_put_back(precision):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(256, 300), Conv1D(257, 300), torch.nn.Linear(257, 300, bias=False))
+    torch.nn.init.normal_(model[1].bias)
+    for inputs in (torch.randn(256), torch.randn(1, 1, 256), torch.randn(3, 256, 70).mT):
+        with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bf16"):
+            expected = model(inputs)
+        with inferring(model, precision):
+            actual = model(inputs)
+        torch.testing.assert_close(actual, expected, atol=1e-5 if precision == "fp32" else 0.02, rtol=0.0)
+        assert model(inputs).requires_grad and not actual.requires_grad
+        model[0].weight.data.mul_(-1)  # as training would: no copy may outlive its use
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "bert", "distilbert", "tuneline"])
+def test_the_last_feed_forward_network_sees_only_what_is_scored(tiny, family):
+    head = CONFIGS[family][0]
+    packed, widths = PackedModel(load_for_inference(locate_model(tiny(family)), head, "fp32"), head), []
+    for layer in packed.model.modules():
+        if type(layer) in (torch.nn.Linear, Conv1D):
+            layer.register_forward_hook(lambda _, inputs, output: widths.append(tuple(output.shape[-2:])))
+    with packed.active():
+        packed.log_probs(pack([Example(np.arange(5, 25), [-100] * 17 + [7, 8, 9])], packed.layout, CPU))
+    inner = [tokens for tokens, width in widths if width == (128 if family == "gpt2" else 64)]
+    assert (inner[0], inner[-1]) == (20, 3)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_padded_batch_keeps_to_its_budget_with_its_padding(seed):
+    sizes = np.sort(np.random.default_rng(seed).pareto(1, 300) * 5 + 1).astype(int)[::-1]
+    batches = split_padded(range(300), sizes, 200)
+    assert [index for batch in batches for index in batch] == list(range(300))
+    assert all(len(batch) == 1 or len(batch) * sizes[batch].max() <= 200 for batch in batches) and len(batches) < 100
+
+
+def test_a_decoder_without_a_start_token_is_refused(tiny):
+    with pytest.raises(UserError, match="set decoder_start_token_id"):
+        tuneline.evaluate(tiny("t5", decoder_start_token_id=None), "translation", "sample:eng-spa")

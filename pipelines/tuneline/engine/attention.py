@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
@@ -11,7 +12,7 @@ from tuneline.engine.dropout import dropout_on_cpu
 from tuneline.engine.segments import Block, Packing, Segments
 
 PACKED = "tuneline_packed"
-# On a CPU, SDPA of several queries is faster in fp32 than in bf16, and so is the formula up to this many keys.
+# On a CPU, SDPA is faster in fp32 than in bf16, and so is the formula up to this many keys.
 _SMALL = 128
 
 
@@ -43,7 +44,7 @@ def packed_attention(
     # Rotary embeddings leave queries and keys in fp32 under autocast.
     query, key, value = (tensor.squeeze(0).transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
     key, value = packing.with_earlier(key, value)
-    attend = _flash if has_flash(query) else _blockwise
+    attend = _flash if has_flash(query) else _blockwise if segments.key_starts is None else _in_place
     with torch.autocast(query.device.type, enabled=False):
         mixed = attend(query, key, value, segments, causal, sliding_window, scaling or query.shape[-1] ** -0.5, dropout)
     return mixed.unsqueeze(0), None
@@ -83,6 +84,29 @@ def _flash(
         scale=scale,
         **reach,
     )[0]
+
+
+def _in_place(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    segments: Segments,
+    causal: bool,
+    window: int | None,
+    scale: float,
+    dropout: float,
+) -> Tensor:
+    """For decoding, where gathering the keys would take longer than reading them. A last token needs no mask."""
+    assert segments.key_starts is not None
+    ends = segments.key_starts + segments.keys
+    firsts = ends - np.minimum(segments.keys, window or segments.keys)
+    keys, values = (tokens.transpose(0, 1)[None] for tokens in (key, value))
+    queries = query.to(key.dtype).unflatten(1, (key.shape[1], -1))  # heads that share their keys become rows
+    mixed = [
+        scaled_dot_product_attention(one, keys[:, :, first:end], values[:, :, first:end], scale=scale)
+        for one, first, end in zip(queries.split(1), firsts.tolist(), ends.tolist(), strict=True)
+    ]
+    return torch.cat(mixed).flatten(1, 2).to(query.dtype)
 
 
 def _blockwise(
@@ -132,7 +156,7 @@ def _attend(
     if groups > 1:
         key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
     dtype, written_out = value.dtype, bool(dropout) and query.is_cpu
-    if query.is_cpu and dtype.itemsize < 4 and block.shape[1] > 1 and (not written_out or block.shape[2] <= _SMALL):
+    if query.is_cpu and dtype.itemsize < 4 and (not written_out or block.shape[2] <= _SMALL):
         query, key, value = query.float(), key.float(), value.float()
     if written_out:  # SDPA would fall back to this formula too, always in fp32 and with slower random numbers
         scores = (query * scale) @ key.mT

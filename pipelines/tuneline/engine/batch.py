@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from tuneline.data.examples import IGNORE, Example
-from tuneline.engine.segments import Packing, Segments, starts, to_device
+from tuneline.engine.segments import Packing, Segments, ranges, starts, to_device
+from tuneline.errors import UserError
 from tuneline.models.describe import Head, position_offset
 
 _NONE = torch.empty(0)
@@ -29,6 +30,8 @@ class Layout:
     def of(cls, model: Any, head: Head) -> "Layout":
         config = model.config
         pooled = "all" if config.model_type == "tuneline" else "last" if hasattr(model, "score") else "first"
+        if head == "seq2seq" and getattr(config, "decoder_start_token_id", None) is None:
+            raise UserError("the decoder has no token to start from: set decoder_start_token_id in the model's config")
         pad, start = (getattr(config, name, None) or 0 for name in ("pad_token_id", "decoder_start_token_id"))
         return cls(head, position_offset(config), pad, start, pooled)
 
@@ -155,7 +158,7 @@ class _Row:
             spare = -shared % (size // 2) if shared else 0
             self.add(np.full(size - real, self.layout.pad_id), prompt=np.arange(spare))
         queries, earlier = np.array(list(map(len, self.ids))), np.array(list(map(len, self.prompts)))
-        positions = np.arange(self.length) + np.repeat(earlier - starts(queries), queries)
+        positions = ranges(earlier, queries)
         positions[real:] = 0
         inputs = {"input_ids": np.concatenate(self.ids), "position_ids": positions + self.layout.position_offset}
         if any(map(len, self.types)):

@@ -5,16 +5,14 @@ Everything happens in hooks inside that pass, so DDP's gradient sync, FSDP's gat
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from tuneline.engine.attention import PACKED, Unpackable
 from tuneline.engine.batch import Batch, Layout
-from tuneline.engine.dropout import dropout_on_cpu
 from tuneline.engine.head import pick, target_log_probs
+from tuneline.engine.shortcuts import faster_layers, narrow_ending, shadowed
 from tuneline.models.describe import Head
 
 _LOGIT_ADJUSTMENTS = (
@@ -26,22 +24,10 @@ _LOGIT_ADJUSTMENTS = (
 )
 
 
-@contextmanager
-def shadowed(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Give one object another attribute for a while."""
-    own = vars(owner).get(name, owner)
-    vars(owner)[name] = value
-    try:
-        yield
-    finally:
-        if own is owner:
-            del vars(owner)[name]
-        else:
-            vars(owner)[name] = own
-
-
 class PackedModel:
     """`call` is the model as the Trainer has wrapped it, if it has."""
+
+    scored: Tensor  # of the latest pass, whose backward pass may compute a block again
 
     def __init__(self, model: Any, head: Head) -> None:
         self.model = self.call = model
@@ -64,16 +50,8 @@ class PackedModel:
             self.inner.set_attn_implementation(PACKED)
             if self.inner.config._attn_implementation != PACKED:
                 raise Unpackable("it does not use transformers' attention interface")
-            for module in self.inner.modules():
-                if type(module).__name__ == "NewGELUActivation":
-                    stack.enter_context(shadowed(module, "forward", partial(nn.functional.gelu, approximate="tanh")))
-                elif type(module) is nn.Dropout and self.inner.device.type == "cpu":
-                    stack.enter_context(shadowed(module, "forward", partial(_dropout, module)))
-                elif hasattr(module, "cast_input_dtype_enabled"):  # LoRA's cast to fp32, which autocast would undo
-                    stack.enter_context(shadowed(module, "_cast_input_dtype", partial(_cast_unless_autocast, module)))
-                elif hasattr(module, "warn_if_padding_and_no_attention_mask"):  # it would wait for the GPU
-                    stack.enter_context(shadowed(module, "warn_if_padding_and_no_attention_mask", lambda *_: None))
-            yield
+            with faster_layers(self.inner), narrow_ending(self.inner, lambda: self.scored):
+                yield
 
     def log_probs(self, batch: Batch, smoothing: float = 0.0) -> Tensor:
         """[S], in fp32."""
@@ -89,7 +67,7 @@ class PackedModel:
 
     def logits(self, batch: Batch) -> Tensor:
         """[S, V]; for a model without a head, its vectors [S, D]."""
-        head = self.layout.head
+        head, self.scored = self.layout.head, batch.scored
         options = {"use_cache": False} if head in ("causal", "seq2seq") or self.layout.pooled == "last" else {}
         with self._narrowing(batch):
             output = self.call(**batch.inputs, packing=batch.packing, **options)
@@ -120,11 +98,3 @@ class PackedModel:
             return self.inner.score.register_forward_hook(last_tokens)
         backbone = self.inner.get_decoder() if self.layout.head == "seq2seq" else self.inner.base_model
         return backbone.register_forward_hook(tokens)
-
-
-def _dropout(module: nn.Dropout, values: Tensor) -> Tensor:
-    return dropout_on_cpu(values, module.p) if module.training else values
-
-
-def _cast_unless_autocast(module: Any, values: Tensor, dtype: torch.dtype) -> Tensor:
-    return values if values is None or torch.is_autocast_enabled(values.device.type) else values.to(dtype)

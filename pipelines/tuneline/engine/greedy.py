@@ -2,17 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from tuneline.engine.batch import Batch
-from tuneline.engine.forward import PackedModel, shadowed
+from tuneline.engine.forward import PackedModel
+from tuneline.engine.frozen import frozen_linear
 from tuneline.engine.head import for_product, product_dtype
-from tuneline.engine.segments import Packing, Segments, starts, to_device
+from tuneline.engine.segments import Packing, Segments, ranges, starts, to_device
+from tuneline.engine.shortcuts import shadowed
 
 
 class _Memory(Packing):
@@ -24,23 +24,29 @@ class _Memory(Packing):
         self.layers: list[list[Tensor]] = []
 
     def extend(self, rows: list[int], counts: np.ndarray) -> np.ndarray:
-        """Make ready for a pass that gives these rows so many more tokens, and return those tokens' positions."""
-        first, lengths = self.first[rows], self.known[rows] + counts
-        positions = _ranges(self.known[rows], counts)
-        super().__init__(Segments(counts, lengths, self.device, _ranges(first, lengths)))
+        """Make ready for a pass of these rows' prompts, or of one more token each, and return the tokens' positions."""
+        first, known = self.first[rows], self.known[rows]
+        positions, lengths = ranges(known, counts), known + counts
+        super().__init__(Segments(counts, lengths, self.device, ranges(first, lengths) if known.any() else None))
+        self.own.key_starts = first if known.any() else None
         self.slots, self.layer = to_device(positions + np.repeat(first, counts), self.device), 0
         self.known[rows] = lengths
         return positions
 
     def with_earlier(self, key: Tensor, value: Tensor) -> list[Tensor]:
         if self.layer == len(self.layers):
-            self.layers.append([new.new_empty(self.size, *new.shape[1:]) for new in (key, value)])
+            self.layers.append([self._store_for(key), self._store_for(value)])
         kept, self.layer = self.layers[self.layer], self.layer + 1
-        return [old.index_copy_(0, self.slots, new) for old, new in zip(kept, (key, value), strict=True)]
+        for old, new in zip(kept, (key, value), strict=True):
+            old[self.slots] = new.to(old.dtype)
+        return [key, value] if self.own.key_starts is None else kept
 
-
-def _ranges(first: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    return np.arange(lengths.sum()) + np.repeat(first - starts(lengths), lengths)
+    def _store_for(self, new: Tensor) -> Tensor:
+        """[slots, H, W]. A CPU attends three times as fast to fp32 keys that lie head by head."""
+        _, heads, width = new.shape
+        if new.is_cpu:
+            return torch.empty(heads, self.size, width).transpose(0, 1)
+        return new.new_empty(self.size, heads, width)
 
 
 def continue_greedily(
@@ -53,8 +59,8 @@ def continue_greedily(
     rows = [row for row, limit in enumerate(limits) if limit > 0]
     with packed.active(), ExitStack() as stack:
         if (output := packed.output) is not None:  # rounded once, and not for every token
-            weight, bias = for_product(output.weight, output.bias, product_dtype(output.weight))
-            stack.enter_context(shadowed(output, "forward", partial(linear, weight=weight, bias=bias)))
+            product = frozen_linear(*for_product(output.weight, output.bias, product_dtype(output.weight)))
+            stack.enter_context(shadowed(output, "forward", product))
         while rows:
             fed = [written[row][-1:] or prompts[row] for row in rows]
             counts = np.array(list(map(len, fed)))

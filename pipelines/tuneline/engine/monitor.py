@@ -51,8 +51,7 @@ class Monitor(TrainerCallback):
         speed = self.trainer.tokens / (now - self.started)
         self.advance(1, "" if math.isnan(self.loss) else f"loss {self.loss:.4f}  {speed:,.0f} tokens/s")
         self.signal, due = processes.largest([self.signal, now > self.next_save])
-        if args.device.type == "cpu":
-            self.ceiling.keep()
+        self.ceiling.keep()
         last = state.global_step >= state.max_steps
         # After the last step the model itself is saved, and a checkpoint would only delay that.
         control.should_save = bool(self.signal) or ((control.should_save or bool(due)) and not last)

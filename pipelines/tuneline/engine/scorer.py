@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from tuneline import hardware, processes
@@ -16,9 +15,10 @@ from tuneline.data.examples import Example
 from tuneline.engine.attention import Unpackable
 from tuneline.engine.batch import Layout, all_targets, pack, targets_of
 from tuneline.engine.forward import PackedModel
+from tuneline.engine.frozen import inferring
 from tuneline.engine.head import pick
 from tuneline.engine.padded import padded_logits
-from tuneline.engine.steps import split
+from tuneline.engine.steps import split, split_padded
 from tuneline.engine.verify import verified
 from tuneline.errors import UserError
 from tuneline.models.describe import Head
@@ -91,12 +91,7 @@ class Scorer:
             return np.split(compute(batch).float().cpu().numpy(), np.cumsum(counts)[:-1])
 
         sizes = np.array([example.size(self.layout.head) for example in examples])
-        batches = split(np.argsort(-sizes, kind="stable").tolist(), sizes, _BATCH_TOKENS)
-        self.model.eval()
-        with (
-            torch.no_grad(),
-            hardware.reusing_memory(),
-            hardware.autocast(self.precision),
-            self.packed.active() if self.packed else nullcontext(),
-        ):
+        order = np.argsort(-sizes, kind="stable").tolist()
+        batches = (split if self.packed else split_padded)(order, sizes, _BATCH_TOKENS)
+        with inferring(self.model, self.precision), self.packed.active() if self.packed else nullcontext():
             return in_batches(batches, run, "scoring")

@@ -21,6 +21,11 @@ def starts(lengths: np.ndarray) -> np.ndarray:
     return np.cumsum(lengths) - lengths
 
 
+def ranges(first: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Runs of consecutive numbers, end to end: [5, 0], [2, 3] -> [5, 6, 0, 1, 2]."""
+    return np.arange(lengths.sum()) + np.repeat(first - starts(lengths), lengths)
+
+
 class Segments:
     """Consecutive runs of queries, each with its own consecutive run of keys.
 
@@ -29,6 +34,8 @@ class Segments:
 
     Not a dataclass, so that FSDP and activation checkpointing pass it along untouched.
     """
+
+    key_starts: np.ndarray | None = None  # in decoding: a run has one query, and its keys lie together from here on
 
     def __init__(
         self, queries: np.ndarray, keys: np.ndarray, device: torch.device, key_index: np.ndarray | None = None

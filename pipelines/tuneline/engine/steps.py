@@ -35,6 +35,15 @@ def split(indices: Sequence[int], sizes: Any, budget: int) -> list[list[int]]:
     return groups
 
 
+def split_padded(longest_first: Sequence[int], sizes: Any, budget: int) -> list[list[int]]:
+    """The same for groups in which every member is padded to the size of the first."""
+    groups, start = [], 0
+    while start < len(longest_first):
+        groups.append(list(longest_first[start : start + max(1, budget // sizes[longest_first[start]])]))
+        start += len(groups[-1])
+    return groups
+
+
 def count_steps(examples: int, batch_size: int, train: Train) -> tuple[int, int]:
     """Steps in an epoch and in all."""
     per_epoch = examples // batch_size if train.dataloader_drop_last else math.ceil(examples / batch_size)

@@ -5,14 +5,13 @@ from itertools import groupby
 from typing import Any
 
 import numpy as np
-import torch
 
-from tuneline import hardware
 from tuneline.engine.forward import PackedModel
+from tuneline.engine.frozen import inferring
 from tuneline.engine.greedy import continue_greedily
 from tuneline.engine.padded import rectangle
 from tuneline.engine.scorer import in_batches
-from tuneline.engine.steps import split
+from tuneline.engine.steps import split, split_padded
 from tuneline.models.describe import context_length
 
 _BATCH_TOKENS = 16_384
@@ -59,10 +58,13 @@ def continue_all(
 
     sizes = [(len(prompt) + limit) * options.get("num_beams", 1) for prompt, limit in zip(prompts, limits, strict=True)]
     order = sorted(range(len(prompts)), key=lambda index: (-limits[index], -sizes[index]))
-    alike = [order] if packed else [list(same) for _, same in groupby(order, limits.__getitem__)]
-    model.eval()
-    with torch.no_grad(), hardware.reusing_memory(), hardware.autocast(precision):
-        return in_batches([batch for same in alike for batch in split(same, sizes, _BATCH_TOKENS)], run, "generating")
+    if packed:
+        batches = split(order, sizes, _BATCH_TOKENS)
+    else:
+        alike = groupby(order, limits.__getitem__)
+        batches = [batch for _, same in alike for batch in split_padded(list(same), sizes, _BATCH_TOKENS)]
+    with inferring(model, precision):
+        return in_batches(batches, run, "generating")
 
 
 def _generate(

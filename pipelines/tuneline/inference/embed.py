@@ -12,9 +12,9 @@ from tuneline import hardware
 from tuneline.data.examples import Example
 from tuneline.data.passages import encode_texts
 from tuneline.data.shapes import Row
-from tuneline.engine.scorer import Scorer
 from tuneline.errors import UserError, unknown
 from tuneline.inference.inputs import Texts, read_inputs
+from tuneline.inference.scorers import Scorers
 from tuneline.models.describe import head_of, load_config, load_tokenizer, trained_max_length
 from tuneline.models.load import place
 from tuneline.models.locate import Location, locate_model
@@ -91,15 +91,13 @@ def _embedder(location: Location, pooling: str | None, precision: str) -> Embedd
         pool = _POOLINGS[
             pooling or ("last" if head == "causal" else "mean" if config.model_type == "tuneline" else "cls")
         ]
-    model = place(load_merged(location, "bare", torch.float32))
-    scorers: list[Scorer] = []
+    scorers = Scorers(place(load_merged(location, "bare", torch.float32)), "bare", precision)
 
     def vectors_of(rows: list[Row]) -> np.ndarray:
         sequences = [row.examples[0].input_ids for row in encode_texts(rows, tokenizer, max_length)]
         examples = [Example(ids, np.zeros(len(ids))) for ids in sequences]
-        if not scorers:
-            scorers.append(Scorer.checked(model, "bare", precision, [examples[0], examples[-1]]))
-        pooled = np.stack(list(map(pool, scorers[0].outputs(examples, lambda vectors, _: vectors))))
+        outputs = scorers.suited_to(examples).outputs(examples, lambda vectors, _: vectors)
+        pooled = np.stack(list(map(pool, outputs)))
         return _unit(pooled) if "Normalize" in modules else pooled
 
     return vectors_of

@@ -11,10 +11,9 @@ import torch
 from tuneline import hardware
 from tuneline.data.chat import ChatFormat
 from tuneline.data.examples import IGNORE, Example
-from tuneline.engine.forward import PackedModel
-from tuneline.engine.scorer import Scorer
 from tuneline.errors import UserError
 from tuneline.inference.decoding import continue_all, room_after, stop_ids_of
+from tuneline.inference.scorers import Scorers
 from tuneline.models.describe import head_of, load_config, load_tokenizer
 from tuneline.models.load import load_for_inference
 from tuneline.models.locate import locate_model
@@ -64,7 +63,7 @@ class Writer:
         self.decoding, self.tokenizer = decoding, load_tokenizer(location)
         self.precision = hardware.inference_precision(precision, load_config(location).dtype)
         self.model = load_for_inference(location, "causal", self.precision, quantization, spread=True)
-        self.scorer: Scorer | None = None
+        self.scorers = Scorers(self.model, "causal", self.precision)
         torch.seed() if decoding.seed is None else torch.manual_seed(decoding.seed)
 
     @cached_property
@@ -73,15 +72,6 @@ class Writer:
 
     def room(self, prompt: Sequence[int]) -> int:
         return room_after(self.model.config, len(prompt), self.decoding.max_new_tokens)
-
-    def _packed(self, prompts: list[list[int]]) -> PackedModel | None:
-        """After the start-up check, on the first prompts that it is given."""
-        if self.scorer is None:
-            texts = [[*prompt, prompt[-1]] for prompt in (prompts[0], max(prompts, key=len))]
-            sample = [Example(ids, [IGNORE, *ids[1:]]) for ids in texts]
-            spread = len(set(getattr(self.model, "hf_device_map", {}).values())) > 1
-            self.scorer = Scorer.checked(self.model, "causal", self.precision, sample, "trl" if spread else "auto")
-        return self.scorer.packed
 
     def write(
         self, prompts: list[list[int]], replying: bool = False, on_text: Callable[[str], None] | None = None
@@ -101,8 +91,8 @@ class Writer:
             return text.strip() if replying else text
 
         options = self.decoding.options
-        if len(prompts) > 1 and options == {"num_beams": 1}:
-            options = {"packed": self._packed(prompts)}
+        if options == {"num_beams": 1} and not on_text:
+            options["packed"] = self.scorers.suited_to(list(map(_for_checking, prompts))).packed
         if stop:
             reach = max(len(mark.encode()) for mark in stop) + 1  # a token holds at least a byte
             options["is_done"] = lambda new: any(
@@ -117,6 +107,12 @@ class Writer:
         if stream:
             stream.send(texts[0])
         return texts
+
+
+def _for_checking(prompt: list[int]) -> Example:
+    """The prompt and one more token, with the later half scored."""
+    ids = [*prompt, prompt[-1]]
+    return Example(ids, [IGNORE] * (len(ids) // 2) + ids[len(ids) // 2 :])
 
 
 class _Stream:

@@ -1,10 +1,10 @@
 """Pretrain, fine-tune and align Hugging Face models from one recipe file. Each command is a function here."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from tuneline.allocator import prepare_torch
 from tuneline.errors import UserError
+from tuneline.imports import import_quickly
 
 if TYPE_CHECKING:
     from tuneline.inference.chat import chat
@@ -48,4 +48,4 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'tuneline' has no attribute '{name}'")
-    return getattr(import_module(f"tuneline.{_HOMES[name]}"), name)
+    return getattr(import_quickly(f"tuneline.{_HOMES[name]}"), name)

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from tuneline.errors import UserError
 
+_ABSENT: set[tuple[str, str, str | None]] = set()  # a commit never gains a file, yet the client would ask again
+
 
 @contextmanager
 def explained(repo_id: str, repo_type: str = "model") -> Iterator[None]:
@@ -47,10 +49,13 @@ def fetch(repo_id: str, filename: str, revision: str | None) -> Path | None:
     """One of a model's files in the local cache, or None if it has no such file."""
     from huggingface_hub import errors, hf_hub_download
 
+    if (repo_id, filename, revision) in _ABSENT:
+        return None
     with explained(repo_id):
         try:
             return Path(hf_hub_download(repo_id, filename, revision=revision))
         except errors.RemoteEntryNotFoundError:
+            _ABSENT.add((repo_id, filename, revision))
             return None
         except errors.LocalEntryNotFoundError:
             if filename == "config.json":

@@ -29,8 +29,9 @@ def test_a_paired_change_has_scipys_interval_and_is_far_narrower_than_either_sco
     assert_as_scipy(scores.intervals()["gain"], (after,), np.mean)
     change = scores.intervals(since=means(gain=before))["gain"]
     assert_as_scipy(change, (before, after), lambda first, second: second.mean() - first.mean())
-    assert (verdict("gain", change, 300), verdict("loss", change, 300)) == ("better", "worse")
-    assert verdict("gain", [-0.1, 0.2], 300) == verdict("gain", change, 2) == "within noise"
+    stage = {"data": {"eval": {"kept": 300}}, "scored_rows": means(stop_rate=[1, 1]).rows}
+    assert (verdict("gain", change, stage), verdict("loss", change, stage)) == ("better", "worse")
+    assert verdict("gain", [-0.1, 0.2], stage) == verdict("stop_rate", change, stage) == "within noise"
 
 
 def test_intervals_cover_the_truth_about_95_times_in_100():

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import tuneline
-from support import cli, real_tokenizer_folder, sample
+from support import cli, quick, real_tokenizer_folder, sample, write_recipe, write_rows
 from tuneline import UserError
 from tuneline.data import examples
 
@@ -29,6 +29,30 @@ def test_a_file_is_streamed_in_order_with_a_line_for_each_row(tmp_path, tour, mo
     assert answers[3] == {"text": "", "prediction": None} and answers[-1]["truncated"]
     with pytest.raises(UserError, match="found the columns id, review, but not text"):
         list(tuneline.predict(tour.model("classify"), input=tmp_path / "in.csv"))
+
+
+def test_a_model_finds_the_columns_that_it_was_trained_on(tmp_path, tiny):
+    rows = sample("reviews", 8)
+    own = write_rows(
+        tmp_path / "own.jsonl", [{"text": "a title", "Body": row["text"], "Mood": row["label"]} for row in rows]
+    )
+    usual = write_rows(tmp_path / "usual.jsonl", rows)
+    data = {"source": own, "eval_source": own, "columns": {"text": "Body", "label": "Mood"}}
+    run = tuneline.run(write_recipe(tmp_path, only=quick("classification", tiny("bert"), data)), tmp_path / "run")
+    for file in (own, usual):
+        assert [row["text"] for row in tuneline.predict(run.model("only"), input=file)] == TEXTS[:8]
+        assert tuneline.evaluate(run.model("only"), "classification", file) == run.metrics["only"]["after"]
+    assert next(tuneline.predict(run.model("only"), input=own, column="text"))["text"] == "a title"
+    with pytest.raises(UserError, match="there is no column 'Bdy'"):
+        tuneline.evaluate(run.model("only"), "classification", own, ["data.columns.text=Bdy"])
+
+
+def test_a_table_pasted_with_its_code_fence_gives_no_extra_row(tmp_path, tour):
+    (tmp_path / "in.csv").write_text("```csv\ntext,label\ngood,a\nbad,b\n```\n")
+    assert [row["text"] for row in tuneline.predict(tour.model("classify"), input=tmp_path / "in.csv")] == [
+        "good",
+        "bad",
+    ]
 
 
 def test_filled_masks_equal_the_stock_pipelines(tiny):

@@ -18,7 +18,7 @@ from tuneline.recipe.schema import Recipe
 
 # A part may import only parts that stand before it.
 LAYERS = [
-    *("errors", "console", "storage", "allocator", "launch", "processes", "hardware", "hub"),
+    *("errors", "imports", "console", "storage", "allocator", "launch", "processes", "hardware", "hub"),
     *("recipe", "data", "models", "evaluation", "engine", "inference", "publish", "stages", "runner", "cli"),
 ]
 

@@ -82,6 +82,12 @@ def test_a_folder_that_is_not_ours_or_is_in_use_is_left_alone(tmp_path, chain):
         assert "another run is using" in cli("run", chain, "--out", tmp_path / "busy", status=2).stderr
 
 
+def test_a_refused_recipe_leaves_no_folder(tmp_path):
+    with pytest.raises(UserError, match="does not exist"):
+        tuneline.run(write_recipe(tmp_path, only=quick("sft", "./gone/", "sample:instructions")), tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
 def test_a_later_format_is_refused(tour, tmp_path):
     shutil.copytree(tour.folder, tmp_path / "copy")
     (tmp_path / "copy" / "mlm" / "stage.json").write_text('{"format": 2}')

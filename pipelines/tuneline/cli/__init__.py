@@ -1,5 +1,7 @@
 """The command line: parse, call the function of the same name, print."""
 
+import atexit
+import gc
 import os
 import sys
 
@@ -20,6 +22,7 @@ app.add_typer(models.commands)
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # or leaving would spend a second on collecting the libraries' objects
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     try:

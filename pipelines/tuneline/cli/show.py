@@ -64,7 +64,7 @@ def run(result: "Run", smoke: bool) -> None:
         rival = found.get("baseline", {"metrics": {}})
         for name, value in found["after"].items():
             baseline = f"{number(rival['metrics'][name])} ({rival['name']})" if name in rival["metrics"] else ""
-            change = verdict(name, found["change_intervals"][name], found["data"]["eval"]["kept"])
+            change = verdict(name, found["change_intervals"][name], found)
             rows.append([stage, name, number(found["before"][name]), number(value), change, baseline])
     if rows:
         width = 6 if any(row[-1] for row in rows) else 5

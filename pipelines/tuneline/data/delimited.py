@@ -164,7 +164,7 @@ def _records(lines: Iterable[str], layout: Layout) -> Iterator[Record]:
 def _rows(lines: Iterable[str], layout: Layout) -> Iterator[Record]:
     width = len(layout.header)
     for number, cells in islice(_records(lines, layout), 1, None):
-        if not any(map(str.strip, cells)):
+        if not any(map(str.strip, cells)) or (cells == ["```"] and layout.line > 1):  # the end of a pasted code block
             continue
         if len(cells) != width:
             if len(cells) < layout.needed or _filled(cells[width:]):

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,7 @@ class SourcePlaces:
     data: Data
     sources: list[Place]
     scored: Place | None
+    trained_on: dict[str, str] = field(default_factory=dict)  # for `evaluate`: the `columns` of the model's stage
 
     @classmethod
     def of(cls, data: Data) -> "SourcePlaces":
@@ -54,9 +55,15 @@ class SourcePlaces:
     def places(self) -> list[Place]:
         return self.sources + ([self.scored] if self.scored else [])
 
+    @property
+    def columns(self) -> dict[str, str]:
+        """Role: column. Only those that `data` names must exist."""
+        return self.trained_on | self.data.columns
+
     def identity(self) -> dict[str, Any]:
         """The entry with contents in place of names, so that a moved file is still the same data."""
         settings = self.data.model_dump(exclude_defaults=True, exclude={"revision"})
+        settings |= {"columns": self.columns} if self.columns else {}
         scored = {"eval_source": self.scored.digest} if self.scored else {}
         return settings | {"source": [place.digest for place in self.sources]} | scored
 

@@ -94,15 +94,15 @@ class _Pool:
     parts: list[tuple[Table, Callable[[Row], Row]]]
 
     @classmethod
-    def of(cls, tables: list[Table], kind: str, columns: dict[str, str], strict: bool) -> "_Pool":
+    def of(cls, tables: list[Table], kind: str, source: SourcePlaces, strict: bool) -> "_Pool":
         parts = []
         for table in tables:
             with blame(table.name):
-                for column in columns.values() if strict and table.size else ():
+                for column in source.data.columns.values() if strict and table.size else ():
                     if not any(column_key(column) in other.first for other in tables):
                         raise UserError(f"there is no column '{column}'; found: {', '.join(table.first)}")
                 if table.size:
-                    parts.append((table, shapes.recognise(kind, table.first, table.class_names, columns)))
+                    parts.append((table, shapes.recognise(kind, table.first, table.class_names, source.columns)))
         return cls(parts)
 
     def shuffled(self, seed: int) -> np.ndarray:
@@ -127,7 +127,7 @@ def _write_source(
 ) -> list[str]:
     """Write one `data` entry's rows, and return the label names that its tables declare."""
     data = source.data
-    names = shapes.column_names(shapes.roles(kind), data.columns)
+    names = shapes.column_names(shapes.roles(kind), source.columns)
     opened = [(place, open_splits(place, names, seed)) for place in source.sources]
     scored_from = [(source.scored, open_splits(source.scored, names, seed))] if source.scored else opened
     whole = source.scored is not None or "train" not in sides
@@ -138,11 +138,11 @@ def _write_source(
         tables = [
             t for (place, splits), s in zip(scored_from, scored, strict=True) if s for t in _open(place, splits, s)
         ]
-        pool = _Pool.of(tables, kind, data.columns, strict=source.scored is None)
+        pool = _Pool.of(tables, kind, source, strict=source.scored is None)
         chosen["eval"] = pool, pool.shuffled(seed)[: data.eval_limit]
     if "train" in sides:
         tables = [table for place, splits in opened for table in _open(place, splits, data.split)]
-        pool = _Pool.of(tables, kind, data.columns, strict=True)
+        pool = _Pool.of(tables, kind, source, strict=True)
         order = pool.shuffled(seed)
         if "eval" in sides and not any(scored):
             order, held_out = _cut(pool, order, data)
@@ -152,7 +152,7 @@ def _write_source(
     for side, (pool, indices) in chosen.items():
         for where, row in pool.read(indices):
             writers[side].add(where, row)
-    found = [(table, shapes.find_columns(shapes.roles(kind), table.first, data.columns)) for table in tables]
+    found = [(table, shapes.find_columns(shapes.roles(kind), table.first, source.columns)) for table in tables]
     return [
         name
         for table, roles in found

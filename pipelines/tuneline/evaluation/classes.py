@@ -48,4 +48,4 @@ def class_scores(predicted: np.ndarray, true: np.ndarray, labels: Sequence[str])
         },
     }
     values = ClassMetrics(keep_in_memory=True).compute(predictions=predicted, references=true)
-    return Scores(values, bootstrap(table, formula).draws, details)
+    return bootstrap(table, formula) | Scores(values, details=details)

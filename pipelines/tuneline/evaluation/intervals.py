@@ -19,9 +19,10 @@ class Scores:
     values: dict[str, float] = field(default_factory=dict)
     draws: dict[str, list[float]] = field(default_factory=dict)  # each value on each resample
     details: dict[str, Any] = field(default_factory=dict)
+    rows: dict[str, int] = field(default_factory=dict)  # how many each value rests on
 
     def __or__(self, other: "Scores") -> "Scores":
-        return Scores(self.values | other.values, self.draws | other.draws, self.details | other.details)
+        return Scores(**{name: mine | getattr(other, name) for name, mine in vars(self).items()})
 
     def intervals(self, since: "Scores | None" = None) -> dict[str, list[float]]:
         """95% percentile intervals: of the values, or of their paired change `since` another scoring."""
@@ -40,7 +41,8 @@ def bootstrap(statistics: Any, formula: Formula) -> Scores:
         formula(np.bincount(generator.integers(rows, size=rows), minlength=rows) @ statistics) for _ in range(RESAMPLES)
     ]
     values = {name: float(value) for name, value in formula(np.ones(rows) @ statistics).items()}
-    return Scores(values, {name: [float(draw[name]) for draw in resampled] for name in values})
+    draws = {name: [float(draw[name]) for draw in resampled] for name in values}
+    return Scores(values, draws, rows=dict.fromkeys(values, rows))
 
 
 def means(**per_row: Any) -> Scores:

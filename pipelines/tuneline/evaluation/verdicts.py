@@ -11,10 +11,15 @@ def number(value: float) -> str:
     return f"{value:.4f}" if abs(value) < 10 else f"{value:,.2f}" if abs(value) < 1e6 else f"{value:.3g}"
 
 
-def verdict(metric: str, change_interval: Sequence[float], rows: int) -> str:
+def scored_rows(metric: str, stage: dict[str, Any]) -> int:
+    """How many rows a metric in a stage's metrics.json rests on: all that were held out, unless it says otherwise."""
+    return stage.get("scored_rows", {}).get(metric, stage["data"]["eval"]["kept"])
+
+
+def verdict(metric: str, change_interval: Sequence[float], stage: dict[str, Any]) -> str:
     """`better`, `worse`, or `within noise` if the 95% interval of the paired change holds zero."""
     low, high = change_interval
-    if low <= 0 <= high or rows < _FEWEST_ROWS:
+    if low <= 0 <= high or scored_rows(metric, stage) < _FEWEST_ROWS:
         return "within noise"
     return "better" if (high < 0) == (metric in _LOWER_IS_BETTER) else "worse"
 

@@ -1,6 +1,6 @@
 """The texts that a command is given, as arguments or in a file."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from tuneline.data import cells
@@ -13,16 +13,24 @@ Texts = str | Iterable[str | tuple[str, str]]
 
 
 def read_inputs(
-    texts: Texts, file: str | Path | None, column: str | None = None, roles: Sequence[str] = ("text",)
+    texts: Texts,
+    file: str | Path | None,
+    column: str | None = None,
+    roles: Sequence[str] = ("text",),
+    trained_on: Mapping[str, str] | None = None,
 ) -> Iterator[Row]:
-    """Rows with `text`, and with `text_pair` or `tokens` if `roles` has them. The text is in the first role found."""
+    """Rows with `text`, and with `text_pair` or `tokens` if `roles` has them. The text is in the first role found.
+
+    `trained_on` is the `columns` of the model's stage, which count where the file has them.
+    """
     if file is None:
         return map(_given, [texts] if isinstance(texts, str) else texts)
     if texts:
         raise UserError("give texts or --input, not both")
     path = Path(file).expanduser().absolute()
     require(path)
-    return _rows(path, list(roles), {roles[0]: column} if column else {})
+    mapping = {role: name for role, name in (trained_on or {}).items() if role in roles}
+    return _rows(path, list(roles), mapping | ({roles[0]: column} if column else {}), column)
 
 
 def _given(text: str | tuple[str, str]) -> Row:
@@ -31,13 +39,13 @@ def _given(text: str | tuple[str, str]) -> Row:
     return {"text": cells.text(text)}
 
 
-def _rows(path: Path, roles: list[str], mapping: dict[str, str]) -> Iterator[Row]:
+def _rows(path: Path, roles: list[str], mapping: dict[str, str], column: str | None) -> Iterator[Row]:
     for number, row in read_rows(path, column_names(roles, mapping)):
         found = find_columns(roles, row, mapping)
         main = next((role for role in roles if role in found and role != "text_pair"), None)
         with blame(f"{path}, row {number}"):
-            if main is None or any(column_key(name) not in row for name in mapping.values()):
-                wanted = " or ".join(mapping.values() or [role for role in roles if role != "text_pair"])
+            if main is None or (column and column_key(column) not in row):
+                wanted = column or " or ".join(mapping.get(role, role) for role in roles if role != "text_pair")
                 raise UserError(f"found the columns {', '.join(row)}, but not {wanted}; name one with --column")
             value = row[found[main]]
             parsed: Row = {"tokens": cells.words(value)} if main == "tokens" else {"text": cells.text(value)}

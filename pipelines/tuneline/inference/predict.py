@@ -16,10 +16,10 @@ from tuneline.data import passages
 from tuneline.data.examples import IGNORE, Encoded, Example, chunks
 from tuneline.data.shapes import Row, texts_in
 from tuneline.data.text import prepare
-from tuneline.engine.scorer import Scorer
 from tuneline.errors import UserError
 from tuneline.inference.decoding import translate
 from tuneline.inference.inputs import Texts, read_inputs
+from tuneline.inference.scorers import Scorers
 from tuneline.models.describe import Head, head_of, load_tokenizer, model_labels, trained_max_length
 from tuneline.models.load import load_for_inference
 from tuneline.models.locate import locate_model
@@ -49,7 +49,7 @@ def predict(
     if beams != 1 and (head != "seq2seq" or beams < 1):
         raise UserError("--beams is for translation, and at least 1")
     roles, answer = _TASKS[head]
-    rows = read_inputs(texts, input, column, roles)
+    rows = read_inputs(texts, input, column, roles, location.notes.get("columns"))
     tokenizer, precision = load_tokenizer(location), hardware.resolve_precision(precision)
     loaded = load_for_inference(location, head, precision)
     max_length = trained_max_length(location, loaded.config, tokenizer)
@@ -65,7 +65,7 @@ def predict(
     return stream()
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Predictor:
     model: Any
     tokenizer: Any
@@ -73,15 +73,15 @@ class _Predictor:
     precision: str
     max_length: int
     beams: int
-    scorer: Scorer | None = None
+
+    @cached_property
+    def scorers(self) -> Scorers:
+        return Scorers(self.model, self.head, self.precision)
 
     def top(self, encoded: list[Encoded], count: int = 1) -> list[np.ndarray]:
         """For each row [positions, 2, count]: the best outputs' probabilities and numbers."""
         examples = [example for row in encoded for example in row.examples]
-        if self.scorer is None:
-            sample = [examples[0], max(examples, key=lambda example: len(example.input_ids))]
-            self.scorer = Scorer.checked(self.model, self.head, self.precision, sample)
-        outputs = self.scorer.outputs(
+        outputs = self.scorers.suited_to(examples).outputs(
             examples, lambda logits, _: torch.stack(self._probabilities(logits).topk(count), dim=1)
         )
         return [np.concatenate(parts) for parts in passages.regroup(outputs, encoded)]

@@ -82,5 +82,8 @@ def save_merged(adapter: Location, folder: Path, dtype: torch.dtype | None = Non
     model.to(dtype).save_pretrained(folder, max_shard_size="2GB")
     load_tokenizer(adapter).save_pretrained(folder)
     write_notes(
-        folder, None, head=head, **{key: adapter.notes[key] for key in ("start", "scoring") if key in adapter.notes}
+        folder,
+        None,
+        head=head,
+        **{key: adapter.notes[key] for key in ("start", "scoring", "columns") if key in adapter.notes},
     )

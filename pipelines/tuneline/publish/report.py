@@ -28,7 +28,7 @@ def write_report(path: Path, lock: dict[str, Any], metrics: dict[str, dict[str, 
         "duration": _duration,
         "origin": _origin,
     }
-    pages.globals |= {"verdict": verdicts.verdict, "charts": charts, "zip": zip}
+    pages.globals |= {"verdict": verdicts.verdict, "scored_rows": verdicts.scored_rows, "charts": charts, "zip": zip}
     storage.write_text(path, pages.get_template("report.html.jinja").render(recipe=lock["recipe"], stages=metrics))
 
 

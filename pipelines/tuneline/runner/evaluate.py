@@ -1,6 +1,7 @@
 """A stage's metrics for any model, through the stage's own code."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,8 @@ def evaluate(
 
     from tuneline.models.load import load_for_inference
 
-    sources = list(map(SourcePlaces.of, spec.data))
+    trained_on = location.notes.get("columns", {}) if kind in remembered else {}
+    sources = [replace(SourcePlaces.of(entry), trained_on=trained_on) for entry in spec.data]
     seed = 42 if spec.train.seed is None else spec.train.seed
     scored: Any = stages.create(
         stages.Job(spec, seed, sources, location, trust_remote_code=trust_remote_code, scoring_only=True)

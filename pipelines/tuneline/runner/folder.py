@@ -87,8 +87,11 @@ def sole_use(run_folder: Path) -> Iterator[None]:
         except Timeout:
             raise UserError(f"another run is using {run_folder}; wait for it, or choose another --out") from None
 
+    was_there = run_folder.exists()
     processes.once(acquire)
     try:
         yield
     finally:
+        if lock.is_locked and not was_there and [path.name for path in run_folder.iterdir()] == [".lock"]:
+            shutil.rmtree(run_folder, ignore_errors=True)  # the recipe was refused before anything ran
         lock.release()

@@ -1,10 +1,9 @@
 """One file for each kind of stage, named after it: which examples, which loss, which metrics."""
 
-from importlib import import_module
-
+from tuneline.imports import import_quickly
 from tuneline.stages.base import Job, Stage
 
 
 def create(job: Job) -> Stage:
     """The stage for a job. The kind `sft` is the class `Sft` in `sft.py`."""
-    return getattr(import_module(f"{__name__}.{job.spec.kind}"), job.spec.kind.title())(job)
+    return getattr(import_quickly(f"{__name__}.{job.spec.kind}"), job.spec.kind.title())(job)

@@ -2,6 +2,7 @@
 
 import shutil
 from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
 from itertools import islice
@@ -111,13 +112,16 @@ class TrainedStage(Stage):
         seed = self.job.seed if train.data_seed is None else train.data_seed
         return Steps(self.train_examples, self.view, self.objective(), layout, train, self.job.global_batch_size, seed)
 
-    def scorer(self, model: Any) -> Scorer:
-        """After the start-up check, on two examples and the longest, which is the one that would meet a window."""
-        examples = self.eval_examples if self.job.scoring_only else self.train_examples
-        chosen = [0, int(examples.sizes(self.head).argmax()), len(examples) - 1]
+    def scorer(self, model: Any, sample: Sequence[Example] = ()) -> Scorer:
+        """After the start-up check. By default that takes in the longest example, the one that would meet a window."""
         engine = self.stock_engine if self.spec.train.neftune_noise_alpha else self.spec.engine
-        sample = [self.view(examples[at], 0, at) for at in chosen]
-        return Scorer.checked(model, self.head, self.precision, sample, engine)
+        return Scorer.checked(model, self.head, self.precision, sample or self._by_size(0.1, 1, 0.25), engine)
+
+    def _by_size(self, *quantiles: float) -> list[Example]:
+        examples = self.eval_examples if self.job.scoring_only else self.train_examples
+        order = np.argsort(examples.sizes(self.head), kind="stable")
+        chosen = [int(order[min(int(quantile * len(order)), len(order) - 1)]) for quantile in quantiles]
+        return [self.view(examples[at], 0, at) for at in chosen]
 
     def warnings(self) -> list[str]:
         texts = [part for row in islice(self.rows.read("train"), 200) for part in texts_in(row)]
@@ -152,11 +156,13 @@ class TrainedStage(Stage):
         layout = Layout.of(model, self.head)
         require_same_logits(model, layout, self._probe(), trained["logits"], model_folder, self.precision)
         before = Scores(**trained["before"])
-        after = self.score(self.scorer(model), before)
+        # A model that was packed in training has passed on the longest example already.
+        after = self.score(self.scorer(model, self._probe() if trained["report"]["engine"] == "packed" else ()), before)
         report = trained["report"] | {
             "before": before.values,
             "after": after.values,
             "intervals": after.intervals(),
+            "scored_rows": after.rows,
             "before_intervals": before.intervals(),
             "change_intervals": after.intervals(since=before),
             "data": {"train": self.train_examples.counts, "eval": self.eval_examples.counts},
@@ -174,9 +180,7 @@ class TrainedStage(Stage):
         return report
 
     def _probe(self) -> list[Example]:
-        by_size = np.argsort(self.train_examples.sizes(self.head), kind="stable")
-        chosen = by_size[[len(by_size) // 4, len(by_size) // 2]].tolist()
-        return [self.view(self.train_examples[at], 0, at) for at in chosen]
+        return self._by_size(0.25, 0.5)
 
     def _train(self, folder: Path, work: Checkpoints) -> dict[str, Any]:
         from tuneline.engine.training import train
@@ -199,6 +203,7 @@ class TrainedStage(Stage):
             # `evaluate` scores the model as this stage did, unless told otherwise.
             scoring = self.spec.model_dump(include={"beta", "loss_type", "mlm_probability", "precision"})
             scoring |= {"max_length": self.max_length, "train": {"seed": self.job.seed}}
+            notes["columns"] = {role: name for data in self.spec.data for role, name in data.columns.items()}
             write_notes(folder, self.job.location, head=self.head, scoring={self.spec.kind: scoring}, **notes)
 
         processes.once(lambda: as_os_error(save))

@@ -2,6 +2,10 @@
 
 from dataclasses import dataclass, field
 
+from tuneline.allocator import HUGE_PAGES, KERNEL_CACHES
+
+TORCH_DEFAULTS = {HUGE_PAGES: "0"} | dict.fromkeys(KERNEL_CACHES, "1024")  # importing tuneline changes them
+TURN_ENDS = "your turn"
 HUB_DATA = {
     "alpaca": {"source": "tatsu-lab/alpaca"},
     "hh-rlhf": {"source": "Anthropic/hh-rlhf"},
@@ -47,7 +51,7 @@ _PLAIN = {"activation_checkpointing": False}
 SETTINGS = {
     "default": {},
     "stock": _PLAIN,
-    "tight": _PLAIN | {"pad_to_multiple_of": None},  # TRL otherwise pads to a multiple of 128
+    "tight": _PLAIN | {"pad_to_multiple_of": None},  # on a GPU with cuDNN attention, TRL otherwise rounds up
     "grouped": _PLAIN | {"pad_to_multiple_of": None, "train_sampling_strategy": "group_by_length"},
     "no-cudnn": _PLAIN,
     "liger": _PLAIN | {"use_liger_kernel": True},
@@ -57,6 +61,6 @@ SETTINGS = {
 
 
 def settings_for(case: Case, on_gpu: bool) -> list[str]:
-    names = list(SETTINGS) if on_gpu else ["stock", "tight", "grouped"]
+    names = list(SETTINGS) if on_gpu else ["stock", "grouped"]
     without = {"sft": [], "dpo": ["padding-free"]}.get(case.kind, ["default", "tight", "padding-free", "liger"])
     return [name for name in names if name not in without]

@@ -1,77 +1,163 @@
-"""Time predict, embed and generate beside the stock ways, loading included, and print a Markdown table.
+"""Time each command beside the stock way, as a process and as a Python call, and print a Markdown table.
 
-python benchmarks/inference.py CLASSIFIER REVIEWS PROMPTS
-
-REVIEWS is a file with a `text` column and PROMPTS one with `instruction`. Each stock way gets the batch size and the
-precision that are fastest on a part of the texts.
+python benchmarks/commands.py [COMMAND]... [--data FOLDER]
 """
 
-import itertools
-import random
+import argparse
+import io
+import json
+import os
+import subprocess
 import sys
+import tempfile
 import time
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
 
+import stock
 import tuneline
-from tuneline.inference.inputs import read_inputs
+from cases import CASES, GPT2, HUB_DATA, TORCH_DEFAULTS
 
-GPT2, MINILM = "openai-community/gpt2", "sentence-transformers/all-MiniLM-L6-v2"
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from publish.stand_in import TOKEN, StandIn
 
-
-def seconds(work, *arguments):
-    started = time.perf_counter()
-    list(work(*arguments))
-    return time.perf_counter() - started
-
-
-def stock_predict(model, texts, batch, dtype):
-    from transformers import pipeline
-
-    from tuneline.models.locate import locate_model
-
-    length = locate_model(model).notes["scoring"]["classification"]["max_length"]
-    return pipeline("text-classification", model, dtype=dtype)(
-        texts, batch_size=batch, truncation=True, max_length=length
-    )
+MINILM, SMOLLM = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M"
+SIZES = {
+    "predict": (1, 200),
+    "embed": (1, 1000),
+    "generate": (1, 64),
+    "chat": (1, 6),
+    "inspect": (1,),
+    "evaluate": (2, 100),
+    "plan": (100, 50_000),
+    "run": (8, 100),
+    "push": (1,),
+}
 
 
-def stock_embed(texts, batch, dtype):
-    from sentence_transformers import SentenceTransformer
-
-    return SentenceTransformer(MINILM, model_kwargs={"dtype": dtype}).encode(texts, batch_size=batch)
-
-
-def stock_generate(texts, batch, dtype):
-    from transformers import pipeline
-
-    writer = pipeline("text-generation", GPT2, dtype=dtype)
-    writer.tokenizer.pad_token, writer.tokenizer.padding_side = writer.tokenizer.eos_token, "left"
-    return writer(texts, batch_size=batch, max_new_tokens=50, do_sample=False)
+@dataclass(frozen=True)
+class Job:
+    call: Callable[[], object]
+    arguments: list[str]  # after `tuneline COMMAND`
+    stock: list[str]
+    typed: str = ""
 
 
-def compare(name, texts, ours, stock, batches, dtypes, trial):
-    settings = list(itertools.product(batches, dtypes))
-    for warm_up in (ours, lambda texts: stock(texts, *settings[0])):  # imports and the disk's cache
-        list(warm_up(texts[:1]))
-    best = min(settings, key=lambda setting: seconds(stock, texts[:trial], *setting)) if settings[1:] else settings[0]
-    for part in (texts[:1], texts):
-        mine, theirs = seconds(ours, part), seconds(stock, part, *best)
-        setting = f"{best[1]}, batch {best[0]}"
-        print(f"| {name} | {len(part):,} | {mine:.1f} s | {theirs:.1f} s | {setting} | {theirs / mine:.2f}x |")
+class Jobs:
+    """A method for each command, which takes the number of rows."""
+
+    def __init__(self, data, scratch):
+        self.data, self.scratch = data, scratch
+        self.classifier = cache(self.classifier)
+
+    def rows(self, name, count, skip=0):
+        import datasets
+
+        source = {"source": str(self.data / name)} if self.data else HUB_DATA[name]
+        table = datasets.load_dataset(source["source"], source.get("name"), split="train").shuffle(7)
+        path = self.scratch / f"{name}-{skip}-{count}.jsonl"
+        path.write_text("".join(json.dumps(table[at % len(table)]) + "\n" for at in range(skip, skip + count)))
+        return str(path)
+
+    def recipe(self, kind, model, source, scored):
+        train = {"num_train_epochs": 1, "per_device_train_batch_size": 4}
+        stage = {"kind": kind, "model": model, "data": {"source": source, "eval_source": scored}, "train": train}
+        (path := self.new() / "recipe.yaml").write_text(json.dumps({"stages": {"timed": stage}}))
+        return str(path)
+
+    def new(self):
+        return Path(tempfile.mkdtemp(dir=self.scratch))
+
+    def classifier(self):
+        reviews = self.rows("imdb", 8)
+        recipe = self.recipe("classification", CASES["distilbert"].model, reviews, reviews)
+        return str(tuneline.run(recipe, self.new()).model("timed"))
+
+    def _on_file(self, function, model, path):
+        return Job(lambda: list(function(model, input=path)), [model, "--input", path], [model, path])
+
+    def predict(self, count):
+        return self._on_file(tuneline.predict, self.classifier(), self.rows("imdb", count))
+
+    def embed(self, count):
+        return self._on_file(tuneline.embed, MINILM, self.rows("wikitext-2", count))
+
+    def generate(self, count):
+        return self._on_file(tuneline.generate, GPT2, self.rows("alpaca", count))
+
+    def chat(self, count):
+        questions = stock.read(path := self.rows("alpaca", count), "instruction")
+
+        def talk():
+            return list(map(tuneline.chat(GPT2, max_new_tokens=50).say, questions))
+
+        return Job(talk, [GPT2, "--max-new-tokens", "50"], [GPT2, path], "\n".join(questions))
+
+    def inspect(self, count):
+        (text,) = stock.read(path := self.rows("imdb", count), "text")
+        return Job(partial(tuneline.inspect, GPT2, text), [GPT2, text], [GPT2, path])
+
+    def evaluate(self, count):
+        path = self.rows("alpaca", count)
+        arguments = [SMOLLM, "--kind", "sft", "--data", path]
+        return Job(partial(tuneline.evaluate, SMOLLM, "sft", path), arguments, [SMOLLM, path])
+
+    def plan(self, count):
+        recipe = self.recipe("sft", GPT2, path := self.rows("alpaca", count), self.rows("alpaca", 2))
+        return Job(partial(tuneline.plan, recipe), [recipe], [GPT2, path])
+
+    def run(self, count):
+        paths = [self.rows("alpaca", count), self.rows("alpaca", -(-count // 10), skip=count)]
+        recipe = self.recipe("sft", GPT2, *paths)
+        return Job(lambda: tuneline.run(recipe, self.new()), [recipe, "--out", str(self.new())], [GPT2, *paths])
+
+    def push(self, _):
+        from huggingface_hub import constants
+
+        constants.ENDPOINT, constants.HF_HUB_DISABLE_XET = StandIn().url, True
+        os.environ |= {"HF_ENDPOINT": constants.ENDPOINT, "HF_HUB_DISABLE_XET": "1", "HF_TOKEN": TOKEN}
+        arguments = [self.classifier(), "me/timed"]
+        return Job(partial(tuneline.push, *arguments), arguments, arguments)
 
 
-def sample(path, column, count):
-    return random.Random(0).sample([row["text"] for row in read_inputs((), path, column)], count)
+def timings(command: str, job: Job, new_folder: Callable[[], Path]) -> Iterator[float]:
+    """Ours and stock as processes, then as calls. Prepared data is never found in a cache."""
+    process = partial(subprocess.run, input=job.typed, text=True, capture_output=True, check=True)
+    for work in (
+        lambda: process([sys.executable, "-m", "tuneline", command, *job.arguments]),
+        lambda: process([sys.executable, stock.__file__, command, *job.stock], env=os.environ | TORCH_DEFAULTS),
+        job.call,
+        lambda: getattr(stock, command)(*job.stock),
+    ):
+        os.environ["TUNELINE_CACHE"] = str(new_folder())
+        started = time.perf_counter()
+        with redirect_stdout(io.StringIO()):
+            work()
+        yield time.perf_counter() - started
 
 
-def main(classifier, reviews, prompts):
-    reviews, prompts = sample(reviews, "text", 1000), sample(prompts, "instruction", 64)
-    print("| Command | Texts | tuneline | Stock | Its best setting | tuneline is |\n" + "| --- " * 6 + "|")
-    ours, stock = partial(tuneline.predict, classifier), partial(stock_predict, classifier)
-    compare("predict", reviews, ours, stock, (1, 8, 32), ("float32", "bfloat16"), 32)
-    compare("embed", reviews, partial(tuneline.embed, MINILM), stock_embed, (8, 32), ("float32",), 64)
-    compare("generate", prompts, partial(tuneline.generate, GPT2), stock_generate, (64,), ("float32",), 64)
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("commands", nargs="*", metavar="COMMAND", help=f"of: {', '.join(SIZES)}; default: all")
+    parser.add_argument("--data", type=Path, help=f"a folder that holds {', '.join(HUB_DATA)}; default: the Hub")
+    options = parser.parse_args()
+    print("| Command | Rows | As a process | Stock | tuneline is | As a call | Stock | tuneline is |")
+    print("| --- " * 8 + "|")
+    with tempfile.TemporaryDirectory() as scratch:
+        jobs = Jobs(options.data, Path(scratch))
+        for command in (name for name in SIZES if name in (options.commands or SIZES)):  # `push` changes the Hub
+            warm_up = getattr(jobs, command)(SIZES[command][0])  # imports and downloads
+            with redirect_stdout(io.StringIO()):
+                warm_up.call()
+                getattr(stock, command)(*warm_up.stock)
+            for count in SIZES[command]:
+                seconds = list(timings(command, getattr(jobs, command)(count), jobs.new))
+                pairs = [f"{a:.1f} s | {b:.1f} s | {b / a:.2f}x" for a, b in (seconds[:2], seconds[2:])]
+                print(f"| `{command}` | {count:,} | {' | '.join(pairs)} |", flush=True)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -10,23 +10,28 @@ from unittest.mock import patch
 import torch
 import transformers
 
-from cases import SETTINGS
+from cases import SETTINGS, TURN_ENDS
 from tuneline import hardware, stages
 from tuneline.recipe.load import load_recipe
 from tuneline.runner.survey import survey
 
 
 class Clock(transformers.TrainerCallback):
-    """Times the steps after the first `skipped`."""
+    """Times the steps after the first `skipped`. On a CPU it hands the cores to the other contender after each."""
 
     def __init__(self, skipped):
-        self.skipped, self.marks, self.extra = skipped, [], 0.0
+        self.skipped, self.marks, self.extra, self.waited = skipped, [], 0.0, 0.0
 
     def on_step_end(self, args, state, control, **_):
         if state.global_step in (self.skipped, state.max_steps):
             if torch.cuda.is_available():
                 torch.cuda.synchronize()
-            self.marks.append(time.perf_counter())
+            self.marks.append(time.perf_counter() - self.waited)
+        if not torch.cuda.is_available():
+            started = time.perf_counter()
+            print(TURN_ENDS, flush=True)
+            sys.stdin.readline()
+            self.waited += time.perf_counter() - started
 
     def milliseconds(self, steps):
         return 1000 * ((self.marks[1] - self.marks[0]) / (steps - self.skipped) + self.extra / steps)

@@ -10,14 +10,15 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 
 import torch
 import transformers
 
 import tuneline
-from cases import CASES, HUB_DATA, settings_for
-from tuneline.allocator import HUGE_PAGES, KERNEL_CACHES
+from cases import CASES, HUB_DATA, TORCH_DEFAULTS, TURN_ENDS, settings_for
 from tuneline.models.describe import AUTO_CLASSES
 
 _HEADS = {"sft": "causal", "dpo": "causal", "classification": "sequence", "mlm": "masked"}
@@ -49,15 +50,31 @@ def write_recipe(case, options, folder):
     return folder / "recipe.yaml"
 
 
-def measure(recipe, setting):
-    started = time.perf_counter()
+def turns(recipe, setting, figures):
+    """Run a contender, and yield whenever it ends a turn. `figures` gets its results."""
     command = [sys.executable, Path(__file__).with_name("contender.py"), recipe, setting]
-    torch_defaults = {HUGE_PAGES: "0"} | dict.fromkeys(KERNEL_CACHES, "1024")  # importing tuneline changes them
-    environment = os.environ | ({} if setting == "ours" else torch_defaults)
-    done = subprocess.run(command, capture_output=True, text=True, env=environment)
-    if done.returncode:
-        return {"error": (done.stderr.strip().splitlines() or ["killed"])[-1][:200]}
-    return json.loads(done.stdout.splitlines()[-1]) | {"seconds": time.perf_counter() - started}
+    environment = os.environ | ({} if setting == "ours" else TORCH_DEFAULTS)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    started, last = time.perf_counter(), "killed"
+    with subprocess.Popen(command, text=True, env=environment, **pipes) as process:
+        for line in map(str.strip, process.stdout):
+            if line.endswith(TURN_ENDS):
+                paused = time.perf_counter()
+                yield
+                started += time.perf_counter() - paused
+                print(file=process.stdin, flush=True)
+            elif line.startswith('{"step_ms"'):
+                figures |= json.loads(line)
+            else:
+                last = line or last
+    figures |= {"error": last[:200]} if process.returncode else {"seconds": time.perf_counter() - started}
+
+
+def race(recipe, *settings):
+    """Taking turns step by step, the contenders meet the same changes in a shared machine's speed."""
+    results = [{} for _ in settings]
+    list(zip_longest(*map(partial(turns, recipe), settings, results)))
+    return results
 
 
 def main():
@@ -73,29 +90,27 @@ def main():
     options = parser.parse_args()
     on_gpu = torch.cuda.is_available()
 
-    print(
-        "| Case | Trainer | ms a step | tuneline is | Whole command | Peak memory | Loss gap |\n" + "| --- " * 7 + "|"
-    )
+    print("| Case | Rival | ms a step | tuneline is | Whole command | Peak memory | Loss gap |\n" + "| --- " * 7 + "|")
     for name in options.cases or [name for name, case in CASES.items() if on_gpu or case.cpu_steps]:
         with tempfile.TemporaryDirectory() as scratch:
             recipe = write_recipe(CASES[name], options, Path(scratch))
-            ours = measure(recipe, "ours")
-            if "error" in ours:
-                sys.exit(f"{name}: {ours['error']}")
-            rivals = settings_for(CASES[name], on_gpu) if options.against is None else options.against
-            for setting in ["ours", *rivals]:
-                found = ours if setting == "ours" else measure(recipe, setting)
-                print(f"| {name}, {ours['precision']} | {row(setting, found, ours)} |", flush=True)
+            once = race(recipe, "ours") if on_gpu else []  # two contenders would not fit on one GPU
+            for setting in options.against or settings_for(CASES[name], on_gpu):
+                ours, rival = once + race(recipe, setting) if once else race(recipe, "ours", setting)
+                if "error" in ours:
+                    sys.exit(f"{name}: {ours['error']}")
+                print(f"| {name}, {ours['precision']} | `{setting}` | {row(ours, rival)} |", flush=True)
 
 
-def row(setting, found, ours):
-    if "error" in found:
-        return f"{setting} | did not run: {found['error']} | | | |"
-    ratio, gap = f"{found['step_ms'] / ours['step_ms']:.2f}x", f"{found['loss'] - ours['loss']:+.3f}"
-    name, ratio, gap = ("tuneline", "", "") if found is ours else (setting, ratio, gap)
-    return (
-        f"{name} | {found['step_ms']:,.1f} | {ratio} | {found['seconds']:.0f} s | {found['peak_gib']:.2f} GiB | {gap}"
-    )
+def row(ours, rival):
+    if "error" in rival:
+        return f"did not run: {rival['error']} | | | |"
+
+    def both(name, style, unit=""):
+        return f"{ours[name]:{style}} / {rival[name]:{style}}{unit}"
+
+    cells = [both("step_ms", ",.1f"), f"{rival['step_ms'] / ours['step_ms']:.2f}x", both("seconds", ".0f", " s")]
+    return " | ".join([*cells, both("peak_gib", ".1f", " GiB"), f"{rival['loss'] - ours['loss']:+.3f}"])
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tuneline.errors import UserError
 
-_ABSENT: set[tuple[str, str, str | None]] = set()  # a commit never gains a file, yet the client would ask again
+_ABSENT: set[tuple[str, str, str | None]] = set()  # the client's own record of these misses a mirror's answers
 
 
 @contextmanager
@@ -47,17 +47,23 @@ def pin_revision(repo_id: str, revision: str | None, repo_type: str) -> str:
 
 def fetch(repo_id: str, filename: str, revision: str | None) -> Path | None:
     """One of a model's files in the local cache, or None if it has no such file."""
-    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub import _CACHED_NO_EXIST, errors, hf_hub_download, try_to_load_from_cache
 
-    if (repo_id, filename, revision) in _ABSENT:
+    file = (repo_id, filename, revision)
+    if file in _ABSENT or try_to_load_from_cache(repo_id, filename, revision=revision) is _CACHED_NO_EXIST:
         return None
     with explained(repo_id):
         try:
             return Path(hf_hub_download(repo_id, filename, revision=revision))
-        except errors.RemoteEntryNotFoundError:
-            _ABSENT.add((repo_id, filename, revision))
-            return None
-        except errors.LocalEntryNotFoundError:
-            if filename == "config.json":
+        except errors.EntryNotFoundError as error:
+            answer = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+            if answer is None and filename == "config.json":
                 raise
-            return None  # offline, where the cache is all that is known of the model
+            if answer is None:
+                return None  # offline, where the cache is all that is known of the model
+            if answer.status_code != 404:  # taken for a missing file, it would change the pooling or the head
+                raise UserError(
+                    f"the Hub answered HTTP {answer.status_code} for {filename} of {repo_id}; try again later"
+                ) from error
+    _ABSENT.add(file)
+    return None

@@ -5,6 +5,7 @@ import hashlib
 import json
 import re
 import threading
+import zlib
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -20,7 +21,8 @@ class Repo:
 
     @property
     def sha(self):
-        return hashlib.sha1(repr(sorted(self.files.items())).encode()).hexdigest()
+        contents = sorted((name, zlib.crc32(data)) for name, data in self.files.items())
+        return hashlib.sha1(repr(contents).encode()).hexdigest()
 
 
 class StandIn(ThreadingHTTPServer):

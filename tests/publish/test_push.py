@@ -15,6 +15,7 @@ import tuneline
 from publish.stand_in import TOKEN, Repo, StandIn
 from support import cli, quick, write_recipe
 from tuneline import UserError
+from tuneline.models.locate import Location
 
 
 @pytest.fixture
@@ -22,6 +23,9 @@ def hub(monkeypatch):
     server = StandIn()
     for name, value in {"ENDPOINT": server.url, "HF_HUB_OFFLINE": False, "HF_HUB_DISABLE_XET": True}.items():
         monkeypatch.setattr(constants, name, value)
+    monkeypatch.setattr(
+        constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    )
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     monkeypatch.setattr(import_module("tuneline.publish.push"), "_PAUSES", (0, 0))
     yield server
@@ -91,6 +95,21 @@ def test_a_lasting_fault_is_named_and_publishes_nothing(tour, hub, monkeypatch, 
     with pytest.raises(UserError, match=message) as refusal:
         tuneline.push(tour.folder / "sft", "me/model")
     assert "hf_" not in str(refusal.value) and not any(repo.files for repo in hub.repos.values())
+
+
+def test_a_file_is_absent_only_when_the_hub_says_so_and_is_asked_for_once(tmp_path, hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    hub.repos["me/model"] = repo = Repo(False, {"modules.json": b"[]"})
+    model = Location("me/model", repo.sha)
+    hub.faults += [("modules.json", 403)]
+    with pytest.raises(UserError, match=r"HTTP 403 for modules\.json"):
+        model.read("modules.json")
+    assert model.read("modules.json") == []
+
+    hub.faults += [("mirrored.json", 404)]  # without the Hub's headers
+    assert model.read("mirrored.json") is None and model.read("missing.json") is None
+    hub.faults[:] = [(".json", 403)]
+    assert model.read("mirrored.json") is None and model.read("missing.json") is None and hub.faults
 
 
 STRANGER = """

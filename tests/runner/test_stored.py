@@ -1,0 +1,63 @@
+"""What earlier releases stored still opens.
+
+Each archive in `stored/` holds a recipe, its data and the run folder that the release of that name made from them,
+stopped by SIGTERM in the last stage. `expected.json` has that stage's metrics from a run that was not stopped.
+"""
+
+import json
+import tarfile
+from pathlib import Path
+
+import pytest
+
+import tuneline
+
+FINISHED = ("tokenizer", "mlm", "classify", "sft", "dpo")
+
+
+@pytest.fixture(params=sorted(Path(__file__).with_name("stored").iterdir()), ids=lambda path: path.name)
+def old(request, tmp_path):
+    with tarfile.open(request.param) as archive:
+        archive.extractall(tmp_path / "old", filter="data")
+    return tmp_path / "old"
+
+
+def recorded(old, stage):
+    return json.loads((old / "run" / stage / "metrics.json").read_text())
+
+
+def test_finished_stages_are_reused_and_the_stopped_one_goes_on(old):
+    before = {stage: recorded(old, stage) for stage in FINISHED}
+    run = tuneline.run(old / "recipe.yaml", old / "run")
+    assert {stage: run.metrics[stage] for stage in FINISHED} == before
+    assert run.metrics["unfinished"]["resumed_from_step"] == 3
+    expected = json.loads((old / "expected.json").read_text())["unfinished"]
+    assert run.metrics["unfinished"]["after"] == pytest.approx(expected, abs=1e-4)
+    assert all(stage in (old / "run" / "report.html").read_text() for stage in run.metrics)
+
+
+def test_its_lock_reproduces(old, tmp_path):
+    files = {
+        "tokenizer": "reviews",
+        "mlm": "reviews",
+        "classify": "reviews",
+        "sft": "instructions",
+        "dpo": "preferences",
+    }
+    moved = [f"{stage}.data.0.source={old / name}.jsonl" for stage, name in files.items()]
+    again = tuneline.reproduce(old / "run", tmp_path / "again", moved)
+    assert again.agrees and any(line.startswith("tuneline: recorded") for line in again.differences)
+    for stage in ("mlm", "classify", "sft", "dpo"):
+        assert again.run.metrics[stage]["after"] == pytest.approx(recorded(old, stage)["after"], abs=1e-4)
+
+
+def test_its_models_answer_as_they_did(old):
+    mistakes = recorded(old, "classify")["details"]["after"]["mistakes"]
+    answers = list(tuneline.predict(old / "run" / "classify", [row["text"] for row in mistakes], precision="fp32"))
+    assert mistakes and [row["prediction"] for row in answers] == [row["prediction"] for row in mistakes]
+    assert [1 - row["score"] for row in answers] == pytest.approx(
+        [row["label_probability"] for row in mistakes], abs=1e-4
+    )
+    shown = recorded(old, "dpo")["details"]["after"]["replies"][0]
+    question = shown["prompt"].removeprefix("Human: ").removesuffix("\n\nAssistant:")
+    assert tuneline.chat(old / "run" / "dpo", max_new_tokens=shown["tokens"]).say(question) == shown["reply"]

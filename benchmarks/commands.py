@@ -117,9 +117,9 @@ class Jobs:
     def push(self, _):
         from huggingface_hub import constants
 
+        arguments = [self.classifier(), "me/timed"]
         constants.ENDPOINT, constants.HF_HUB_DISABLE_XET = StandIn().url, True
         os.environ |= {"HF_ENDPOINT": constants.ENDPOINT, "HF_HUB_DISABLE_XET": "1", "HF_TOKEN": TOKEN}
-        arguments = [self.classifier(), "me/timed"]
         return Job(partial(tuneline.push, *arguments), arguments, arguments)
 
 
@@ -139,6 +139,14 @@ def timings(command: str, job: Job, new_folder: Callable[[], Path]) -> Iterator[
         yield time.perf_counter() - started
 
 
+def best(command: str, make_job: Callable[[], Job], new_folder: Callable[[], Path]) -> list[float]:
+    """The least of each timing over three rounds, or as many as begin within a minute."""
+    rounds, started = [], time.perf_counter()
+    while len(rounds) < 3 and time.perf_counter() - started < 60:
+        rounds.append(list(timings(command, make_job(), new_folder)))
+    return list(map(min, zip(*rounds, strict=True)))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("commands", nargs="*", metavar="COMMAND", help=f"of: {', '.join(SIZES)}; default: all")
@@ -154,7 +162,7 @@ def main():
                 warm_up.call()
                 getattr(stock, command)(*warm_up.stock)
             for count in SIZES[command]:
-                seconds = list(timings(command, getattr(jobs, command)(count), jobs.new))
+                seconds = best(command, partial(getattr(jobs, command), count), jobs.new)
                 pairs = [f"{a:.1f} s | {b:.1f} s | {b / a:.2f}x" for a, b in (seconds[:2], seconds[2:])]
                 print(f"| `{command}` | {count:,} | {' | '.join(pairs)} |", flush=True)
 

@@ -74,7 +74,8 @@ def digest_file(path: Path) -> str:
 def code_digest() -> str:
     """Part of the key of prepared data, so that no release reads what other code prepared."""
     package = Path(__file__).parent
-    ours = digest_files([*package.glob("data/*.py"), *package.glob("stages/*.py")], package)
+    files = [path for part in ("data", "evaluation", "stages") for path in package.glob(f"{part}/*.py")]
+    ours = digest_files(files, package)
     return digest([ours, version("transformers"), version("tokenizers")])
 
 

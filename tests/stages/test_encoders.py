@@ -1,5 +1,7 @@
 """Classifiers, taggers and translators: the stock pipeline, `predict` and `evaluate` all agree with the stage."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import transformers
@@ -7,6 +9,7 @@ import transformers
 import tuneline
 from support import both_sides, make_stage, quick, sample, write_recipe, write_rows
 from tuneline import UserError
+from tuneline.stages import classification
 
 THREE = [row | {"label": ("low", "mid", "high")[number % 3]} for number, row in enumerate(sample("reviews", 12))]
 TEXTS = [row["text"] for row in THREE]
@@ -50,6 +53,28 @@ def test_a_head_is_kept_for_its_own_labels_and_redrawn_for_others(tmp_path, tiny
 
     assert head(["positive", "negative"]) == (["positive", "negative"], True)
     assert head(["spam", "ham"]) == (["negative", "positive"], False)
+
+
+def test_only_a_new_head_is_scored_on_a_sample_and_stages_share_their_baseline(tmp_path, tiny, monkeypatch):
+    rows = [{"text": f"{number} {'ab'[number % 3 > 0]}", "label": "ab"[number % 3 > 0]} for number in range(510)]
+    data, fits = both_sides(tmp_path, rows), []
+    fit = classification.tfidf_predictions
+    monkeypatch.setattr(classification, "tfidf_predictions", lambda *given: fits.append(given[-1]) or fit(*given))
+    recipe = write_recipe(
+        tmp_path,
+        new=quick("classification", tiny("bert"), data),
+        again=quick("classification", "stage:new", data),
+        weighted=quick("classification", "stage:new", data, class_weights={"a": 2}),
+    )
+    new, again, _ = tuneline.run(recipe, tmp_path / "run").metrics.values()
+    assert (new["before_rows"]["accuracy"], new["scored_rows"]["accuracy"]) == (255, 510)
+    assert again["before"] == new["after"] and again["before_rows"]["accuracy"] == 510
+    assert "on 255 of them" in (tmp_path / "run" / "report.html").read_text()
+    assert fits == [(), (2, 1)] and again["baseline"]["metrics"]["accuracy"] == 1
+
+    examples = make_stage(tmp_path, quick("classification", tiny("bert"), data)).eval_examples
+    sampled = [example.input_ids.tolist() for example in replace(examples, stride=2)]
+    assert sampled == [example.input_ids.tolist() for example in examples][::2]
 
 
 def test_balanced_weights_make_each_class_count_alike(tmp_path, tiny):

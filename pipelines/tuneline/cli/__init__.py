@@ -1,7 +1,5 @@
 """The command line: parse, call the function of the same name, print."""
 
-import atexit
-import gc
 import os
 import sys
 
@@ -9,6 +7,7 @@ import typer
 
 from tuneline.cli import models, pipeline
 from tuneline.errors import UserError
+from tuneline.imports import own_process
 
 app = typer.Typer(
     help="Pretrain, fine-tune and align Hugging Face models from one recipe file.",
@@ -22,7 +21,7 @@ app.add_typer(models.commands)
 
 
 def main() -> None:
-    atexit.register(gc.freeze)  # or leaving would spend a second on collecting the libraries' objects
+    own_process()
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     try:

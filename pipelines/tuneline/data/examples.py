@@ -63,15 +63,20 @@ class Examples:
     folder: Path
     counts: dict[str, Any]
     most: int | None = None  # only the first so many, for a trial run
+    stride: int = 1  # only the rows that lie so far apart, for a sample
 
     @cached_property
-    def _index(self) -> np.ndarray:
+    def _stored(self) -> np.ndarray:
         """For each example: its row, then the length of each of its fields."""
-        return np.fromfile(self.folder / "index", np.int32).reshape(-1, 1 + len(_FIELDS))[: self.most]
+        return np.fromfile(self.folder / "index", np.int32).reshape(-1, 1 + len(_FIELDS))
+
+    @cached_property
+    def _chosen(self) -> np.ndarray:
+        return np.flatnonzero(self._stored[:, 0] % self.stride == 0)[: self.most]
 
     @cached_property
     def _bounds(self) -> np.ndarray:
-        return np.concatenate([[0], self._index[:, 1:].cumsum(dtype=np.int64)])
+        return np.concatenate([[0], self._stored[:, 1:].cumsum(dtype=np.int64)])
 
     @cached_property
     def _ids(self) -> np.ndarray:
@@ -80,17 +85,18 @@ class Examples:
     @property
     def rows(self) -> np.ndarray:
         """Each example's place among the rows that `Rows.read` gives."""
-        return self._index[:, 0]
+        return self._stored[self._chosen, 0]
 
     def sizes(self, head: str) -> np.ndarray:
         """`Example.size` for all of them."""
-        return self._index[:, 1] + self._index[:, 2 if head == "seq2seq" else 4]
+        return self._stored[self._chosen, 1] + self._stored[self._chosen, 2 if head == "seq2seq" else 4]
 
     def __len__(self) -> int:
-        return len(self._index)
+        return len(self._chosen)
 
     def __getitem__(self, index: int) -> Example:
-        a, b, c, d, e = self._bounds[4 * index : 4 * index + 5].tolist()
+        first = len(_FIELDS) * self._chosen[index]
+        a, b, c, d, e = self._bounds[first : first + 5].tolist()
         return Example(self._ids[a:b], self._ids[b:c], self._ids[c:d], self._ids[d:e])
 
     def __iter__(self) -> Iterator[Example]:

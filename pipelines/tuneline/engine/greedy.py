@@ -68,7 +68,8 @@ def continue_greedily(
             inputs = {"input_ids": np.concatenate(fed)[None], "position_ids": positions[None]}
             last = to_device(counts.cumsum() - 1, device)
             batch = Batch({name: to_device(ids, device) for name, ids in inputs.items()}, memory, last)
-            for row, token in zip(rows, packed.logits(batch).argmax(-1).tolist(), strict=True):
+            best = packed.logits(batch).max(-1).indices  # `argmax` takes six times as long in bf16 on a CPU
+            for row, token in zip(rows, best.tolist(), strict=True):
                 written[row].append(token)
             rows = [row for row in rows if len(written[row]) < limits[row] and not is_done(written[row])]
     return written

@@ -1,7 +1,11 @@
 """One label for a text or a pair of texts."""
 
+from importlib.metadata import version
+from pathlib import Path
+
 import numpy as np
 
+from tuneline import storage
 from tuneline.data.examples import Encoded
 from tuneline.data.passages import encode_texts
 from tuneline.data.shapes import Row, texts_in
@@ -49,9 +53,15 @@ class Classification(LabelledStage):
         )
 
     def baseline(self) -> tuple[str, Scores]:
-        labels = [example.labels[0] for example in self.train_examples]
-        texts, scored = map(_joined, self.rows.read("train")), map(_joined, self.scored_rows())
-        predicted = tfidf_predictions(texts, labels, scored, self.objective().class_weights)
+        weights = self.objective().class_weights
+
+        def fit(folder: Path) -> None:
+            labels = [example.labels[0] for example in self.train_examples]
+            texts, scored = map(_joined, self.rows.read("train")), map(_joined, self.scored_rows())
+            np.save(folder / "predicted.npy", tfidf_predictions(texts, labels, scored, weights))
+
+        key = [self.rows.folder.name, self.labels, weights, len(self.eval_examples), version("scikit-learn")]
+        predicted = np.load(storage.cached("baselines", key, fit) / "predicted.npy")  # stages often share their rows
         return "TF-IDF", class_scores(predicted, self._true(), self.labels)
 
     def _true(self) -> np.ndarray:

@@ -1,5 +1,7 @@
 """What classification and tagging share: one numbering of the labels, saved with the model."""
 
+from copy import copy
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -10,9 +12,12 @@ from tuneline.data.labels import match_labels
 from tuneline.engine.head import pick
 from tuneline.engine.scorer import Scorer
 from tuneline.errors import UserError
-from tuneline.models.describe import model_labels
+from tuneline.evaluation.intervals import Scores
+from tuneline.models.describe import head_of, model_labels
 from tuneline.stages.base import Job
 from tuneline.stages.trained import TrainedStage
+
+_ROWS_GUESSED = 250
 
 
 class LabelledStage(TrainedStage):
@@ -31,6 +36,14 @@ class LabelledStage(TrainedStage):
     def adapt(self, model: Any) -> None:
         if getattr(model.config, "pad_token_id", None) is None:  # a decoder finds the end of a text by it
             model.config.pad_token_id = self.tokenizer.pad_token_id
+
+    def score_start(self, scorer: Scorer) -> Scores:
+        """A head that has just been drawn can only guess, and a sample of the rows shows that as well as all do."""
+        start, stage = self.start.location, copy(self)
+        if not (start and head_of(start) == self.head and self.labels == model_labels(self.config)):
+            stride = max(1, self.eval_examples.counts["kept"] // _ROWS_GUESSED)
+            stage.eval_examples = replace(self.eval_examples, stride=stride)
+        return stage.score(scorer, None)
 
     def judge(self, scorer: Scorer) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """For each held-out example, the true labels' log-probabilities and the predicted labels."""

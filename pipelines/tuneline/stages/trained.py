@@ -2,7 +2,6 @@
 
 import shutil
 from abc import abstractmethod
-from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
 from itertools import islice
@@ -20,6 +19,7 @@ from tuneline.data.rows import SIDES, Rows, load_rows
 from tuneline.data.shapes import Row, texts_in
 from tuneline.engine.batch import Layout
 from tuneline.engine.checkpoints import Checkpoints, as_os_error
+from tuneline.engine.forward import PackedModel
 from tuneline.engine.losses import CrossEntropy, Objective
 from tuneline.engine.scorer import Scorer
 from tuneline.engine.steps import Steps
@@ -61,6 +61,9 @@ class TrainedStage(Stage):
     @abstractmethod
     def score(self, scorer: Scorer, before: Scores | None) -> Scores:
         """The held-out metrics. `before` is None for the model that the stage starts from."""
+
+    def score_start(self, scorer: Scorer) -> Scores:
+        return self.score(scorer, None)
 
     def objective(self) -> Objective:
         return CrossEntropy(self.spec.train.label_smoothing_factor)
@@ -112,10 +115,10 @@ class TrainedStage(Stage):
         seed = self.job.seed if train.data_seed is None else train.data_seed
         return Steps(self.train_examples, self.view, self.objective(), layout, train, self.job.global_batch_size, seed)
 
-    def scorer(self, model: Any, sample: Sequence[Example] = ()) -> Scorer:
-        """After the start-up check. By default that takes in the longest example, the one that would meet a window."""
+    def scorer(self, model: Any) -> Scorer:
+        """After the start-up check, which takes in the longest example, the one that would meet a window."""
         engine = self.stock_engine if self.spec.train.neftune_noise_alpha else self.spec.engine
-        return Scorer.checked(model, self.head, self.precision, sample or self._by_size(0.1, 1, 0.25), engine)
+        return Scorer.checked(model, self.head, self.precision, self._by_size(0.1, 1, 0.25), engine)
 
     def _by_size(self, *quantiles: float) -> list[Example]:
         examples = self.eval_examples if self.job.scoring_only else self.train_examples
@@ -156,13 +159,15 @@ class TrainedStage(Stage):
         layout = Layout.of(model, self.head)
         require_same_logits(model, layout, self._probe(), trained["logits"], model_folder, self.precision)
         before = Scores(**trained["before"])
-        # A model that was packed in training has passed on the longest example already.
-        after = self.score(self.scorer(model, self._probe() if trained["report"]["engine"] == "packed" else ()), before)
+        # The start-up check has said whether this architecture can be packed, and training does not change that.
+        packed = PackedModel(model, self.head) if trained["report"]["engine"] == "packed" else None
+        after = self.score(Scorer(model, layout, self.precision, packed), before)
         report = trained["report"] | {
             "before": before.values,
             "after": after.values,
             "intervals": after.intervals(),
             "scored_rows": after.rows,
+            "before_rows": before.rows,
             "before_intervals": before.intervals(),
             "change_intervals": after.intervals(since=before),
             "data": {"train": self.train_examples.counts, "eval": self.eval_examples.counts},
@@ -188,7 +193,7 @@ class TrainedStage(Stage):
         model = self.start.build()
         self.adapt(model)
         scorer = self.scorer(model)
-        before = work.remember("before", lambda: asdict(self.score(scorer, None)))
+        before = work.remember("before", lambda: asdict(self.score_start(scorer)))
         steps = self.steps(scorer.layout)
         engine = "packed" if scorer.packed else self.stock_engine
         how = f"{engine} engine, {self.precision} on {hardware.device().type}"

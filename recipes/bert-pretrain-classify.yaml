@@ -8,12 +8,12 @@ stages:
   mlm:
     kind: mlm
     model: &bert
-      type: bert
+      type: modernbert  # with rotary positions it learns word order far sooner than `bert` does
       tokenizer: stage:tokenizer
-      config: {hidden_size: 128, num_hidden_layers: 2, num_attention_heads: 4, intermediate_size: 512, max_position_embeddings: 256}
+      config: {hidden_size: 128, num_hidden_layers: 2, num_attention_heads: 4, intermediate_size: 384, max_position_embeddings: 256}
     data: {source: stanfordnlp/imdb, eval_limit: 1000}
     max_length: 256
-    train: {num_train_epochs: 3, per_device_train_batch_size: 16, learning_rate: 1e-3, warmup_steps: 0.06, weight_decay: 0.01}
+    train: {num_train_epochs: 3, per_device_train_batch_size: 8, learning_rate: 2e-3, warmup_steps: 0.06, weight_decay: 0.01}
   pretrained: &classifier
     kind: classification
     model: stage:mlm

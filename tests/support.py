@@ -54,6 +54,7 @@ CONFIGS = {
     "bloom": ("causal", {"hidden_size": 32, "n_layer": 2, "n_head": 4}),
     "bert": ("masked", _BERT),
     "roberta": ("masked", _BERT),
+    "modernbert": ("masked", _LLAMA | {"local_attention": 8, "cls_token_id": 1, "sep_token_id": 2}),
     "distilbert": (
         "masked",
         {

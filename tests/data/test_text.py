@@ -9,9 +9,10 @@ import transformers
 from support import real_tokenizer_folder, sample, tokenizer_for
 from tuneline.data import passages, text
 from tuneline.data.vocabulary import learn_tokenizer
-from tuneline.models.describe import load_config, load_tokenizer, resolve_max_length
+from tuneline.models.describe import fresh_config, load_config, load_tokenizer, resolve_max_length
 from tuneline.models.locate import Location
 from tuneline.recipe import schema
+from tuneline.recipe.sections import Fresh
 
 SENTENCE = "Giảng viên giải thích rất dễ hiểu nhưng phòng học quá nóng"
 SEGMENTED = "Giảng_viên giải_thích rất dễ hiểu nhưng phòng học quá nóng"
@@ -28,6 +29,20 @@ def test_the_default_tokenizer_gives_back_any_text(tmp_path):
     awkward = ["".join(draw.choices(" \n\t.,'a1é中🙂ữ", k=12)) for _ in range(50)]
     for written in ["Tôi thích", SENTENCE, "don 't , ok .", *awkward]:
         assert tokenizer.decode(tokenizer(written).input_ids, skip_special_tokens=True) == written
+
+
+@pytest.mark.parametrize("algorithm", ["bpe", "wordpiece", "wordlevel"])
+def test_a_written_mask_takes_exactly_the_place_of_a_word(tmp_path, algorithm):
+    learn(algorithm=algorithm).save_pretrained(tmp_path)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    word = tokenizer("it the", add_special_tokens=False).input_ids[-1]
+    expected = [tokenizer.mask_token_id if token == word else token for token in tokenizer("it the food").input_ids]
+    assert tokenizer("it <mask> food").input_ids == expected
+
+
+def test_a_fresh_model_names_its_own_tokenizers_special_tokens():
+    config = fresh_config(Fresh(type="modernbert", tokenizer="-"), learn(), "masked")
+    assert (config.pad_token_id, config.cls_token_id, config.sep_token_id) == (0, 1, 2)
 
 
 @pytest.mark.parametrize("algorithm", ["bpe", "wordpiece", "wordlevel"])

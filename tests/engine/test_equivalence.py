@@ -6,7 +6,7 @@ import pytest
 import transformers
 import trl
 
-from support import SGD, assert_same_update, both_sides, fit, quick, sample, trained_weights
+from support import SGD, assert_same_update, both_sides, fit, make_stage, quick, sample, trained_weights
 
 LORA = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear"}
 
@@ -82,7 +82,7 @@ def _pairs():
 ENCODER_CASES = [
     *(
         (family, kind, {})
-        for family in ("bert", "distilbert", "roberta", "tuneline")
+        for family in ("bert", "distilbert", "roberta", "modernbert", "tuneline")
         for kind in ("mlm", "classification", "tagging")
     ),
     ("gpt2", "classification", {}),
@@ -101,6 +101,13 @@ def test_packed_equals_the_stock_trainer(tmp_path, tiny, family, kind, settings)
 @pytest.mark.parametrize("pooling", ["cls", "max", "attention"])
 def test_each_pooling_is_packed_right(tmp_path, tiny, pooling):
     _compare_engines(tmp_path, "classification", tiny("tuneline", pooling=pooling), _pairs(), {})
+
+
+def test_a_stock_classifier_that_takes_the_mean_of_its_tokens_is_not_packed(tmp_path, tiny):
+    stage = make_stage(
+        tmp_path, quick("classification", tiny("modernbert", classifier_pooling="mean"), "sample:reviews")
+    )
+    assert stage.scorer(stage.start.build()).packed is None
 
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])

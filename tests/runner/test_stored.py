@@ -61,3 +61,9 @@ def test_its_models_answer_as_they_did(old):
     shown = recorded(old, "dpo")["details"]["after"]["replies"][0]
     question = shown["prompt"].removeprefix("Human: ").removesuffix("\n\nAssistant:")
     assert tuneline.chat(old / "run" / "dpo", max_new_tokens=shown["tokens"]).say(question) == shown["reply"]
+
+
+def test_its_masked_model_sees_no_stray_space_before_the_mask(old):
+    """The tokenizers of 0.1.0 make a token of that space."""
+    spaced, joined = tuneline.predict(old / "run" / "mlm", ["It was <mask> today.", "It was<mask> today."])
+    assert spaced["candidates"] == joined["candidates"]

@@ -9,7 +9,8 @@ from transformers import PreTrainedTokenizerFast
 from tuneline.errors import UserError
 from tuneline.recipe import schema
 
-_SPECIALS = {"pad": "<pad>", "bos": "<s>", "eos": "</s>", "unk": "<unk>", "mask": "<mask>"}
+_MASK = AddedToken("<mask>", lstrip=True, special=True)  # it stands for a word with its space, as byte-level tokens do
+_SPECIALS = {"pad": "<pad>", "bos": "<s>", "eos": "</s>", "unk": "<unk>", "mask": _MASK}
 
 
 def learn_tokenizer(texts: Callable[[], Iterator[str]], spec: schema.Tokenizer) -> Any:
@@ -28,12 +29,7 @@ def learn_tokenizer(texts: Callable[[], Iterator[str]], spec: schema.Tokenizer) 
     if specials:
         ids = [(token, tokenizer.token_to_id(token)) for token in ("<s>", "</s>")]
         tokenizer.post_processor = processors.TemplateProcessing("<s> $A </s>", "<s> $A </s> $B </s>", ids)
-        # The mask stands for a word with its leading space, as byte-level tokens do.
-        named |= {
-            "cls_token": "<s>",
-            "sep_token": "</s>",
-            "mask_token": AddedToken("<mask>", lstrip=True, special=True),
-        }
+        named |= {"cls_token": "<s>", "sep_token": "</s>"}
     inputs = ["input_ids", "attention_mask"]
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, model_input_names=inputs, clean_up_tokenization_spaces=False, **named

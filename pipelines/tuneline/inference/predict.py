@@ -119,7 +119,8 @@ def _tags(predictor: _Predictor, rows: list[Row]) -> list[Row]:
 def _masks(predictor: _Predictor, rows: list[Row]) -> list[Row]:
     """Either usual spelling of the mask will do. With several masks, the answer is a list."""
     tokenizer = predictor.tokenizer
-    texts = [re.sub(r"\[MASK\]|<mask>", lambda _: tokenizer.mask_token, row["text"]) for row in rows]
+    # Not every tokenizer lets the mask take in the space before it, and training never shows a space on its own there.
+    texts = [re.sub(r" ?(?:\[MASK\]|<mask>)", lambda _: tokenizer.mask_token, row["text"]) for row in rows]
     tokenized = passages.encode_texts([{"text": text} for text in texts], tokenizer, predictor.max_length)
     encoded = []
     for text, row in zip(texts, tokenized, strict=True):

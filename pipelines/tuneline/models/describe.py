@@ -107,6 +107,7 @@ def fresh_config(fresh: Fresh, tokenizer: Any, head: Head) -> Any:
         "bos_token_id": bos,
         "eos_token_id": eos,
     }
+    ids |= {name: token for name, token in {"cls_token_id": bos, "sep_token_id": eos}.items() if hasattr(blank, name)}
     if head == "seq2seq":
         ids["decoder_start_token_id"] = tokenizer.pad_token_id if bos is None else bos
     if head == "causal" and hasattr(blank, "is_decoder"):

@@ -64,7 +64,7 @@ def narrow_ending(model: Any, scored: Callable[[], Tensor]) -> Iterator[None]:
     whole = getattr(*found)
 
     def narrow(hidden: Tensor) -> Tensor:
-        positions = scored().unique()
+        positions = scored().clamp(min=0).unique()  # -1 pads the rows of a classifier that pools whole texts
         if len(positions) > 0.9 * hidden.shape[1]:
             return whole(hidden)
         part = whole(hidden.index_select(1, positions))

@@ -51,7 +51,8 @@ class Monitor(TrainerCallback):
         speed = self.trainer.tokens / (now - self.started)
         self.advance(1, "" if math.isnan(self.loss) else f"loss {self.loss:.4f}  {speed:,.0f} tokens/s")
         self.signal, due = processes.largest([self.signal, now > self.next_save])
-        self.ceiling.keep()
+        if args.device.type == "cpu":  # only there is freed memory kept, and a GPU's steps can be very short
+            self.ceiling.keep()
         last = state.global_step >= state.max_steps
         # After the last step the model itself is saved, and a checkpoint would only delay that.
         control.should_save = bool(self.signal) or ((control.should_save or bool(due)) and not last)

@@ -1,7 +1,7 @@
 """What earlier releases stored still opens.
 
 Each archive in `stored/` holds a recipe, its data and the run folder that the release of that name made from them,
-stopped by SIGTERM in the last stage. `expected.json` has that stage's metrics from a run that was not stopped.
+stopped by SIGTERM in the stages named `unfinished`. `expected.json` has their metrics from a run that was not stopped.
 """
 
 import json
@@ -30,9 +30,10 @@ def test_finished_stages_are_reused_and_the_stopped_one_goes_on(old):
     before = {stage: recorded(old, stage) for stage in FINISHED}
     run = tuneline.run(old / "recipe.yaml", old / "run")
     assert {stage: run.metrics[stage] for stage in FINISHED} == before
-    assert run.metrics["unfinished"]["resumed_from_step"] == 3
-    expected = json.loads((old / "expected.json").read_text())["unfinished"]
-    assert run.metrics["unfinished"]["after"] == pytest.approx(expected, abs=1e-4)
+    for stage, expected in json.loads((old / "expected.json").read_text()).items():
+        assert run.metrics[stage]["resumed_from_step"] == 3
+        assert run.metrics[stage]["after"] == pytest.approx(expected, abs=1e-4)
+        assert [entry["step"] for entry in run.metrics[stage]["history"]][:5] == [1, 2, 3, 4, 5]
     assert all(stage in (old / "run" / "report.html").read_text() for stage in run.metrics)
 
 

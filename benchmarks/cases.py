@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from tuneline.allocator import HUGE_PAGES, KERNEL_CACHES
+from tuneline.devices.allocator import HUGE_PAGES, KERNEL_CACHES
 
-TORCH_DEFAULTS = {HUGE_PAGES: "0"} | dict.fromkeys(KERNEL_CACHES, "1024")  # importing tuneline changes them
+# A rival's environment. It keeps freed memory and gets huge pages, as tuneline does, and torch's own kernel caches.
+TUNED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "64000000000", HUGE_PAGES: "1"}
+TUNED |= dict.fromkeys(KERNEL_CACHES, "1024")
 TURN_ENDS = "your turn"
 HUB_DATA = {
     "alpaca": {"source": "tatsu-lab/alpaca"},
@@ -50,7 +52,7 @@ CASES = {
 _PLAIN = {"activation_checkpointing": False}
 SETTINGS = {
     "default": {},
-    "stock": _PLAIN,
+    "tuned": _PLAIN,
     "tight": _PLAIN | {"pad_to_multiple_of": None},  # on a GPU with cuDNN attention, TRL otherwise rounds up
     "grouped": _PLAIN | {"pad_to_multiple_of": None, "train_sampling_strategy": "group_by_length"},
     "no-cudnn": _PLAIN,
@@ -61,6 +63,6 @@ SETTINGS = {
 
 
 def settings_for(case: Case, on_gpu: bool) -> list[str]:
-    names = list(SETTINGS) if on_gpu else ["stock", "grouped"]
+    names = list(SETTINGS) if on_gpu else ["tuned", "grouped"]
     without = {"sft": [], "dpo": ["padding-free"]}.get(case.kind, ["default", "tight", "padding-free", "liger"])
     return [name for name in names if name not in without]

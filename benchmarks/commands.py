@@ -19,7 +19,8 @@ from pathlib import Path
 
 import stock
 import tuneline
-from cases import CASES, GPT2, HUB_DATA, TORCH_DEFAULTS
+from cases import CASES, GPT2, HUB_DATA, TUNED
+from tuneline.devices.allocator import reusing_memory
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from publish.stand_in import TOKEN, StandIn
@@ -126,11 +127,16 @@ class Jobs:
 def timings(command: str, job: Job, new_folder: Callable[[], Path]) -> Iterator[float]:
     """Ours and stock as processes, then as calls. Prepared data is never found in a cache."""
     process = partial(subprocess.run, input=job.typed, text=True, capture_output=True, check=True)
+
+    def stock_call() -> None:
+        with reusing_memory():
+            getattr(stock, command)(*job.stock)
+
     for work in (
         lambda: process([sys.executable, "-m", "tuneline", command, *job.arguments]),
-        lambda: process([sys.executable, stock.__file__, command, *job.stock], env=os.environ | TORCH_DEFAULTS),
+        lambda: process([sys.executable, stock.__file__, command, *job.stock], env=os.environ | TUNED),
         job.call,
-        lambda: getattr(stock, command)(*job.stock),
+        stock_call,
     ):
         os.environ["TUNELINE_CACHE"] = str(new_folder())
         started = time.perf_counter()

@@ -4,6 +4,8 @@ import json
 import sys
 import tempfile
 import time
+from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from unittest.mock import patch
 
@@ -11,9 +13,10 @@ import torch
 import transformers
 
 from cases import SETTINGS, TURN_ENDS
-from tuneline import hardware, stages
+from tuneline import stages
+from tuneline.devices.device import DTYPES, current_device
 from tuneline.recipe.load import load_recipe
-from tuneline.runner.survey import survey
+from tuneline.runner.resolve import resolve_stages
 
 
 class Clock(transformers.TrainerCallback):
@@ -23,7 +26,10 @@ class Clock(transformers.TrainerCallback):
         self.skipped, self.marks, self.extra, self.waited = skipped, [], 0.0, 0.0
 
     def on_step_end(self, args, state, control, **_):
-        if state.global_step in (self.skipped, state.max_steps):
+        self.step_ended(state.global_step, state.max_steps)
+
+    def step_ended(self, step, total):
+        if step in (self.skipped, total):
             if torch.cuda.is_available():
                 torch.cuda.synchronize()
             self.marks.append(time.perf_counter() - self.waited)
@@ -38,22 +44,24 @@ class Clock(transformers.TrainerCallback):
 
 
 def ours(stage, clock, folder):
-    from tuneline.engine import training
-    from tuneline.engine.checkpoints import Checkpoints
+    from tuneline.engine.training import train
+    from tuneline.engine.training.checkpoints import Checkpoints
+    from tuneline.engine.training.loop import Validation
 
-    def timed_reference(*arguments, score=training._reference_scores):
+    def timed_reference(*arguments, score=train.score_reference):
         started = time.perf_counter()
         scores = score(*arguments)
         clock.extra = time.perf_counter() - started
         return scores
 
-    scorer = stage.scorer(stage.start.build())
-    with patch.object(training, "_reference_scores", timed_reference):
-        steps = stage.steps(scorer.layout)
-        result = training.train(
-            scorer, stage.tokenizer, steps, stage.spec, stage.job.seed, Checkpoints(folder), (clock,)
-        )
-    return result.report["history"]
+    def tick():
+        clock.step_ended(next(steps), training.source.total)
+        return {}
+
+    steps = count(1)
+    training = stage.training(stage.scorer(stage.starting_model()), Checkpoints(folder), folder / "events.jsonl")
+    with patch.object(train, "score_reference", timed_reference):
+        return replace(training, validation=Validation(1, tick)).run().report["history"]
 
 
 def stock(stage, clock, folder, setting):
@@ -62,12 +70,11 @@ def stock(stage, clock, folder, setting):
     import peft
     import trl
 
-    from tuneline.engine.stock import trl_row
     from tuneline.models.quantize import quantization_config
 
     spec, tokenizer = stage.spec, stage.tokenizer
     torch.backends.cuda.enable_cudnn_sdp(setting != "no-cudnn")
-    options = {"use_kernels": False, "dtype": hardware.DTYPES[stage.precision if spec.lora else "fp32"]}
+    options = {"use_kernels": False, "dtype": DTYPES[stage.precision if spec.lora else "fp32"]}
     if spec.quantization:
         options["quantization_config"] = quantization_config(spec.quantization, options["dtype"], ["lm_head"])
     arguments = spec.train.given() | SETTINGS[setting]
@@ -75,10 +82,9 @@ def stock(stage, clock, folder, setting):
     arguments |= {"bf16": stage.precision == "bf16", "use_cpu": not torch.cuda.is_available()}
 
     if spec.kind in ("sft", "dpo"):
-        rows = [trl_row(example) | {"length": example.size("causal")} for example in stage.train_examples]
-        rows = datasets.Dataset.from_list(
-            [{key: value for key, value in row.items() if "ref_" not in key} for row in rows]
-        )
+        trl_rows = stage.objective().stock_loss().trl_rows
+        rows = [row | {"length": example.num_tokens} for example in stage.train_examples for row in trl_rows(example)]
+        rows = datasets.Dataset.from_list(rows)
         kind, config = (trl.SFTTrainer, trl.SFTConfig) if spec.kind == "sft" else (trl.DPOTrainer, trl.DPOConfig)
         trainer = type("Pretokenized", (kind,), {"_prepare_dataset": lambda self, dataset, *_: dataset})(
             spec.model,
@@ -91,7 +97,7 @@ def stock(stage, clock, folder, setting):
         arguments.pop("pad_to_multiple_of", None)
         masked = spec.kind == "mlm"
         rows = [
-            {"input_ids": example.input_ids.tolist()} | ({} if masked else {"labels": int(example.labels[0])})
+            {"input_ids": example.input_ids.tolist()} | ({} if masked else {"labels": int(example.target_ids[0])})
             for example in stage.train_examples
         ]
         auto = transformers.AutoModelForMaskedLM if masked else transformers.AutoModelForSequenceClassification
@@ -105,14 +111,14 @@ def stock(stage, clock, folder, setting):
 
 def main(recipe, setting):
     with tempfile.TemporaryDirectory() as scratch:
-        (found,) = survey(load_recipe(recipe), Path(scratch)).values()
+        (found,) = resolve_stages(load_recipe(recipe), Path(scratch)).values()
         stage = stages.create(found.job)
         steps = stage.spec.train.max_steps
         clock = Clock(max(2, steps // 10))
         history = (
             ours(stage, clock, Path(scratch)) if setting == "ours" else stock(stage, clock, Path(scratch), setting)
         )
-    figures = {"step_ms": clock.milliseconds(steps), "peak_gib": hardware.peak_memory() / 2**30}
+    figures = {"step_ms": clock.milliseconds(steps), "peak_gib": current_device().peak_memory() / 2**30}
     print(json.dumps(figures | {"loss": history[-1]["loss"], "precision": stage.precision}))
 
 

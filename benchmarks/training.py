@@ -18,7 +18,7 @@ import torch
 import transformers
 
 import tuneline
-from cases import CASES, HUB_DATA, TORCH_DEFAULTS, TURN_ENDS, settings_for
+from cases import CASES, HUB_DATA, TUNED, TURN_ENDS, settings_for
 from tuneline.models.describe import AUTO_CLASSES
 
 _HEADS = {"sft": "causal", "dpo": "causal", "classification": "sequence", "mlm": "masked"}
@@ -53,7 +53,7 @@ def write_recipe(case, options, folder):
 def turns(recipe, setting, figures):
     """Run a contender, and yield whenever it ends a turn. `figures` gets its results."""
     command = [sys.executable, Path(__file__).with_name("contender.py"), recipe, setting]
-    environment = os.environ | ({} if setting == "ours" else TORCH_DEFAULTS)
+    environment = os.environ | ({} if setting == "ours" else TUNED)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     started, last = time.perf_counter(), "killed"
     with subprocess.Popen(command, text=True, env=environment, **pipes) as process:

@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -15,14 +16,14 @@ from safetensors.torch import load_file
 from tokenizers import processors
 
 from tuneline import stages
-from tuneline.data.places import SAMPLES
-from tuneline.data.vocabulary import learn_tokenizer
-from tuneline.engine.checkpoints import Checkpoints
-from tuneline.engine.training import train
+from tuneline.data.encoding.vocabulary import learn_tokenizer
+from tuneline.data.sources.refs import SAMPLES
+from tuneline.engine.training.checkpoints import Checkpoints
+from tuneline.engine.training.loop import Loop
 from tuneline.models.describe import AUTO_CLASSES
 from tuneline.recipe import schema
 from tuneline.recipe.load import build_recipe
-from tuneline.runner.survey import survey
+from tuneline.runner.resolve import resolve_stages
 
 ROOT = Path(__file__).parents[1]
 _LLAMA = {
@@ -175,23 +176,38 @@ def quick(kind, model, data, steps=2, **settings):
 
 
 def make_stage(tmp_path, stage):
-    (found,) = survey(build_recipe({"name": "test", "stages": {"only": stage}}, tmp_path), tmp_path / "unused").values()
+    (found,) = resolve_stages(
+        build_recipe({"name": "test", "stages": {"only": stage}}, tmp_path), tmp_path / "unused"
+    ).values()
     return stages.create(found.job)
 
 
-def fit(tmp_path, stage, callbacks=()):
-    """Just the training of a stage: the model in memory, its first weights and the logged losses."""
+def training_of(tmp_path, stage, **changes):
+    """A stage's training, ready to run."""
     made = make_stage(tmp_path, stage)
-    model = made.start.build()
-    made.adapt(model)
-    first = trained_weights(model)
-    scorer = made.scorer(model)
     work = tmp_path / f"checkpoints-{len(list(tmp_path.glob('checkpoints-*')))}"
     work.mkdir()
-    result = train(
-        scorer, made.tokenizer, made.steps(scorer.layout), made.spec, made.job.seed, Checkpoints(work), callbacks
-    )
-    return model, first, [entry["loss"] for entry in result.report["history"]]
+    training = made.training(made.scorer(made.starting_model()), Checkpoints(work), work / "events.jsonl")
+    return replace(training, **changes)
+
+
+def fit(tmp_path, stage, **changes):
+    """Just the training of a stage: the model in memory, its first weights and the logged losses."""
+    training = training_of(tmp_path, stage, **changes)
+    first = trained_weights(training.scorer.model)
+    return training.scorer.model, first, [entry["loss"] for entry in training.run().report["history"]]
+
+
+def at_step(patch, number, action):
+    """Call `action` with the loop just before that step, counted from 0."""
+    original = Loop.train_step
+
+    def train_step(loop, step):
+        if loop.done == number:
+            action(loop)
+        return original(loop, step)
+
+    patch.setattr(Loop, "train_step", train_step)
 
 
 def trained_weights(model):

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from tuneline.allocator import prepare_torch
+from tuneline.devices.allocator import prepare_torch
 from tuneline.errors import UserError
 from tuneline.imports import import_quickly
 

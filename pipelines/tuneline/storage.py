@@ -11,9 +11,10 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from tuneline import integrity
 from tuneline.errors import UserError, blame
 
-FORMAT = 1  # of everything that tuneline stores: run folders, lock files and the notes in a model folder
+FORMAT = 1  # of everything that tuneline stores: run folders, lock files and a model folder's metadata
 _REHASH_BELOW = 2**23
 
 
@@ -58,25 +59,24 @@ def digest_files(paths: Iterable[Path], root: Path) -> str:
 
 def digest_file(path: Path) -> str:
     """The SHA-256 of a file. That of a large one is remembered until the file is written to."""
+    if path.stat().st_size < _REHASH_BELOW:
+        return integrity.sha256(path)
+    folder = cached("digests", file_state(path), lambda folder: write_json(folder / "sha256", integrity.sha256(path)))
+    return read_json(folder / "sha256")
 
-    def read() -> str:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
 
+def file_state(path: Path) -> list[int]:
+    """Changes whenever the file is written to or replaced."""
     stat = path.stat()
-    if stat.st_size < _REHASH_BELOW:
-        return read()
-    key = [stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
-    return read_json(cached("digests", key, lambda folder: write_json(folder / "sha256", read())) / "sha256")
+    return [stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
 
 
 @cache
 def code_digest() -> str:
     """Part of the key of prepared data, so that no release reads what other code prepared."""
     package = Path(__file__).parent
-    files = [path for part in ("data", "evaluation", "stages") for path in package.glob(f"{part}/*.py")]
-    ours = digest_files(files, package)
-    return digest([ours, version("transformers"), version("tokenizers")])
+    files = [path for part in ("data", "evaluation", "stages") for path in (package / part).rglob("*.py")]
+    return digest([digest_files(files, package), version("transformers"), version("tokenizers")])
 
 
 def cache_folder() -> Path:
@@ -88,13 +88,16 @@ def cache_folder() -> Path:
 
 
 def cached(shelf: str, key: Any, fill: Callable[[Path], None]) -> Path:
-    """The cache's folder for `key`, which `fill` writes the first time."""
+    """The cache's folder for `key`, which `fill` writes the first time, and again if it has been damaged."""
     folder = cache_folder() / shelf / digest(key)[:32]
+    if folder.exists() and integrity.find_damage(folder, [integrity.SEAL]):
+        shutil.rmtree(folder, ignore_errors=True)
     if not folder.exists():
         folder.parent.mkdir(exist_ok=True)
         partial = Path(tempfile.mkdtemp(suffix=".partial", dir=folder.parent))
         try:
             fill(partial)
+            integrity.seal(partial)
             commit(partial, folder)
         except OSError:
             if not folder.exists():  # otherwise another run has just filled it

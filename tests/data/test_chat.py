@@ -1,4 +1,4 @@
-"""Conversations and pairs as tokens: what is scored, what is shed and what is dropped."""
+"""Conversations and pairs as tokens: what is trained on, what is shed and what is dropped."""
 
 import random
 
@@ -6,10 +6,10 @@ import pytest
 import transformers
 
 from support import real_tokenizer_folder, tokenizer_for
-from tuneline.data import shapes
-from tuneline.data.cells import Dropped
-from tuneline.data.chat import ChatFormat
-from tuneline.data.replies import encode_pairs, encode_replies
+from tuneline.data.encoding.chat import ChatFormat
+from tuneline.data.encoding.replies import encode_alternatives, encode_replies
+from tuneline.data.formats.cells import Dropped
+from tuneline.data.formats.rows import CONVERSATIONS, PREFERENCES, recognise
 
 # Like Mistral-Instruct's: the system message joins the last turn, and only if that turn is the user's.
 MOVING_SYSTEM = (
@@ -34,15 +34,15 @@ def chat_for(family="gpt2", template=None):
     return ChatFormat(tokenizer)
 
 
-def scored(chat, example):
-    return chat.tokenizer.decode([label for label in example.labels if label != -100])
+def trained_on(chat, example):
+    return chat.tokenizer.decode(example.target_ids)
 
 
 def convert(kind, row):
-    return shapes.recognise(kind, row, {}, {})(row)
+    return recognise({"sft": CONVERSATIONS, "dpo": PREFERENCES}[kind], row, {}, {})(row)
 
 
-def test_only_replies_are_scored_and_eos_is_among_them_though_it_is_also_padding():
+def test_only_replies_are_trained_on_and_eos_is_among_them_though_it_is_also_padding():
     chat = chat_for()
     chat.tokenizer.pad_token = chat.tokenizer.eos_token
     ((example,),) = (
@@ -52,7 +52,7 @@ def test_only_replies_are_scored_and_eos_is_among_them_though_it_is_also_padding
         chat.tokenizer.decode(example.input_ids)
         == "\n\nHuman: Hi\n\nAssistant: Hello</s>\n\nHuman: Bye\n\nAssistant: Soon</s>"
     )
-    assert scored(chat, example) == " Hello</s> Soon</s>"
+    assert trained_on(chat, example) == " Hello</s> Soon</s>"
 
 
 @pytest.mark.parametrize("template", [None, MOVING_SYSTEM])
@@ -61,31 +61,31 @@ def test_only_replies_are_scored_and_eos_is_among_them_though_it_is_also_padding
     [{"messages": talk("Hi", "Hello")}, {"text": "Hi"}, {"text": "<s>Hi</s>"}, {"prompt": "Hi", "completion": " you"}],
 )
 def test_bos_and_eos_come_once(template, row):
-    ids = encode_replies([row], chat_for("llama", template), 99)[0].examples[0].input_ids
+    ids = encode_replies([row], chat_for("llama", template), 99)[0].examples[0].input_ids.tolist()
     assert (ids[0], ids.count(1), ids[-1], ids.count(2)) == (1, 1, 2, 1)
 
 
 def test_a_token_never_spans_prompt_and_completion():
     chat = chat_for()
     (example,) = encode_replies([{"prompt": "What is th", "completion": "e time"}], chat, 99)[0].examples
-    assert example.input_ids[: example.prompt_length] == chat.tokenizer("What is th").input_ids
-    assert scored(chat, example) == "e time</s>"
+    assert example.prompt_ids.tolist() == chat.tokenizer("What is th").input_ids
+    assert trained_on(chat, example) == "e time</s>"
 
 
 def test_a_template_with_its_own_end_token_stops_there():
     chat = chat_for(template=OWN_END)
     (example,) = encode_replies([{"messages": talk("Hi", "Hello", "Bye", "Soon")}], chat, 99)[0].examples
-    assert scored(chat, example) == "Hello<unk>Soon<unk>"
+    assert trained_on(chat, example) == "Hello<unk>Soon<unk>"
     assert chat.stop_ids() == [2, 3]
 
 
 def assert_prompts_are_those_of_inference(chat, messages):
     examples = encode_replies([{"messages": messages}], chat, 10**6)[0].examples
     starts = [
-        example.input_ids[:at]
+        example.input_ids[:at].tolist()
         for example in examples
-        for at in range(1, len(example.labels))
-        if example.labels[at] != -100 and example.labels[at - 1] == -100
+        for at in range(1, len(example.weights))
+        if example.weights[at] and not example.weights[at - 1]
     ]
     replies = [at for at, turn in enumerate(messages) if turn["role"] == "assistant"]
     assert starts == [
@@ -116,13 +116,13 @@ def test_the_real_mistral_tokenizers_token_by_token(name, prompt):
     chat = ChatFormat(transformers.AutoTokenizer.from_pretrained(real_tokenizer_folder(name)))
     (example,) = encode_replies([{"messages": talk("Hi", "Hello", system="Be brief")}], chat, 99)[0].examples
     assert chat.tokenizer.convert_ids_to_tokens(example.input_ids) == prompt + reply
-    assert example.labels == [-100] * len(prompt) + example.input_ids[len(prompt) :]
+    assert example.weights.tolist() == [0] * len(prompt) + [1] * len(reply)
     for system in (None, "Be brief"):
         assert_prompts_are_those_of_inference(chat, talk("Hi", "Hello", "Và bạn?", "Khỏe.", system=system))
     for text in ("Hello world", " Hello world", "[INST] Hello world"):
         for row in ({"text": text}, {"prompt": text.removesuffix(" world"), "completion": " world"}):
             (plain,) = encode_replies([row], chat, 99)[0].examples
-            assert plain.input_ids == [*chat.tokenizer(text).input_ids, 2]
+            assert plain.input_ids.tolist() == [*chat.tokenizer(text).input_ids, 2]
 
 
 def test_the_oldest_turns_are_shed_first_and_the_system_message_stays():
@@ -152,8 +152,8 @@ def test_transcripts_split_at_the_last_assistant_turn(chosen, rejected):
 def test_identical_pairs_are_dropped_also_when_cutting_makes_them_so():
     with pytest.raises(Dropped, match="identical"):
         convert("dpo", {"prompt": "Q", "chosen": "same", "rejected": "same"})
-    (result,) = encode_pairs(
-        [{"prompt": "Q", "chosen": " a" * 40 + " yes", "rejected": " a" * 40 + " no"}], chat_for(), 20
+    (result,) = encode_alternatives(
+        [{"prompt": "Q", "a": " a" * 40 + " yes", "b": " a" * 40 + " no"}], ["a", "b"], chat_for(), 20
     )
     assert str(result) == "identical replies after cutting to max_length"
 
@@ -171,7 +171,7 @@ def test_identical_pairs_are_dropped_also_when_cutting_makes_them_so():
         {"chosen": "\n\nHuman: Hi\n\nAssistant: Hello", "rejected": "\n\nHuman: Hi\n\nAssistant: No"},
     ],
 )
-def test_every_shape_of_conversation_gives_the_same_row(row):
+def test_every_format_of_conversation_gives_the_same_row(row):
     assert convert("sft", row) == {"messages": talk("Hi", "Hello")}
 
 
@@ -184,5 +184,5 @@ def test_every_shape_of_conversation_gives_the_same_row(row):
         {"chosen": talk("Hi", "Yes"), "rejected": talk("Hi", "No")},
     ],
 )
-def test_every_shape_of_pair_gives_the_same_row(row):
+def test_every_format_of_pair_gives_the_same_row(row):
     assert convert("dpo", row) == {"prompt": talk("Hi"), "chosen": "Yes", "rejected": "No"}

@@ -11,8 +11,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tuneline.data import delimited, files
-from tuneline.data.files import column_key, is_data_file, read_rows
+from tuneline.data.formats.cells import column_key
+from tuneline.data.sources import delimited, files
+from tuneline.data.sources.files import is_data_file, read_rows
 from tuneline.errors import UserError
 
 EXPECTED = {"text", "label", "prompt", "input", "output"}
@@ -280,6 +281,6 @@ def test_rows_are_streamed(tmp_path, name, write):
 
 
 def test_no_heavy_library_is_imported():
-    code = "import sys, tuneline.data.files; print(*sys.modules)"
+    code = "import sys, tuneline.data.sources.files; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"torch", "transformers", "pandas", "datasets", "pyarrow"} & set(loaded)

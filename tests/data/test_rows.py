@@ -7,22 +7,24 @@ import pytest
 
 from support import make_stage, quick, write_rows
 from tuneline import UserError
-from tuneline.data.labels import match_labels
-from tuneline.data.places import SourcePlaces
-from tuneline.data.rows import load_rows
+from tuneline.data.formats.labels import match_labels
+from tuneline.data.formats.rows import ANY_TEXT, CONVERSATIONS, LABELLED_TEXTS, TAGGED_WORDS
+from tuneline.data.sources.refs import DataRefs
+from tuneline.data.sources.splits import load_rows
 from tuneline.recipe.sections import Data
 
 
 def load(kind="classification", seed=0, **data):
-    return load_rows(kind, [SourcePlaces.of(Data(**data))], seed)
+    formats = {"classification": LABELLED_TEXTS, "sft": CONVERSATIONS, "tagging": TAGGED_WORDS}.get(kind, ANY_TEXT)
+    return load_rows(kind, formats, [DataRefs.of(Data(**data))], seed)
 
 
 def labelled(count, prefix="text"):
     return [{"text": f"{prefix} {number}", "label": "ab"[2 * number // count]} for number in range(count)]
 
 
-def texts(rows, side):
-    return [row["text"] for row in rows.read(side)]
+def texts(rows, split):
+    return [row["text"] for row in rows.read(split)]
 
 
 def test_scores_come_from_test_else_validation_else_a_cut(tmp_path):
@@ -90,7 +92,7 @@ def test_long_documents_become_blocks_and_blank_ones_are_counted(tmp_path, tiny)
     stage = make_stage(tmp_path, quick("mlm", tiny("bert"), data, max_length=32))
     examples = stage.train_examples
     assert "".join(stage.tokenizer.decode(example.input_ids[1:-1]) for example in examples) == "word " * 100 + "short"
-    assert examples.sizes("masked").max() <= 32 and examples.counts["dropped"] == {"empty text": 1}
+    assert examples.num_tokens.max() <= 32 and examples.counts["dropped"] == {"empty text": 1}
 
 
 def test_labels_have_one_numbering_in_natural_order_and_stay_as_written(tmp_path):
@@ -143,7 +145,7 @@ def test_decomposed_accents_give_the_composed_rows(tmp_path):
             {},
             r"a.csv, line 3: the label 'good' differs only in case from 'Good' \(.*line 2\)",
         ),
-        ("review,stars\na,1\n", {}, "found the columns review, stars, but classification needs: text and label"),
+        ("review,stars\na,1\n", {}, "found the columns review, stars, but the stage needs: text and label"),
         ("text,label\na,1\n", {"columns": {"text": "reveiw"}}, "no column 'reveiw'; found: text, label"),
         ("text,label\na,1\n", {"columns": {"lable": "label"}}, "did you mean 'label'"),
         ("text,label\na,1\n", {"split": "trian"}, "did you mean 'train'"),

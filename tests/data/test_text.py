@@ -7,12 +7,12 @@ import pytest
 import transformers
 
 from support import real_tokenizer_folder, sample, tokenizer_for
-from tuneline.data import passages, text
-from tuneline.data.vocabulary import learn_tokenizer
-from tuneline.models.describe import fresh_config, load_config, load_tokenizer, resolve_max_length
-from tuneline.models.locate import Location
+from tuneline.data.encoding import passages, text
+from tuneline.data.encoding.vocabulary import learn_tokenizer
+from tuneline.models.describe import load_config, load_tokenizer, resolve_max_length, scratch_config
+from tuneline.models.locate import ModelRef
 from tuneline.recipe import schema
-from tuneline.recipe.sections import Fresh
+from tuneline.recipe.sections import FromScratch
 
 SENTENCE = "Giảng viên giải thích rất dễ hiểu nhưng phòng học quá nóng"
 SEGMENTED = "Giảng_viên giải_thích rất dễ hiểu nhưng phòng học quá nóng"
@@ -41,7 +41,7 @@ def test_a_written_mask_takes_exactly_the_place_of_a_word(tmp_path, algorithm):
 
 
 def test_a_fresh_model_names_its_own_tokenizers_special_tokens():
-    config = fresh_config(Fresh(type="modernbert", tokenizer="-"), learn(), "masked")
+    config = scratch_config(FromScratch(type="modernbert", tokenizer="-"), learn(), "masked")
     assert (config.pad_token_id, config.cls_token_id, config.sep_token_id) == (0, 1, 2)
 
 
@@ -67,15 +67,15 @@ def test_segmentation_is_saved_with_the_tokenizer_and_leaves_segmented_text_alon
     tokenizer = tokenizer_for("roberta")
     text.configure(tokenizer, segment_words=True)
     tokenizer.save_pretrained(tmp_path)
-    reloaded = load_tokenizer(Location(str(tmp_path)))
+    reloaded = load_tokenizer(ModelRef(str(tmp_path)))
     assert text.prepare(written, reloaded) == SEGMENTED
     assert text.prepare("sinh viên user_name <mask> lắm", reloaded) == "sinh_viên user_name <mask> lắm"
 
 
 def test_phobert_gets_segmented_words_and_256_tokens():
-    location = Location(real_tokenizer_folder("phobert-base"))
-    tokenizer = load_tokenizer(location)
-    length = resolve_max_length(None, load_config(location), tokenizer)
+    model_ref = ModelRef(real_tokenizer_folder("phobert-base"))
+    tokenizer = load_tokenizer(model_ref)
+    length = resolve_max_length(None, load_config(model_ref), tokenizer)
     short, long = passages.encode_texts(
         [{"text": normalize("NFD", SENTENCE)}, {"text": f"{SENTENCE} " * 40}], tokenizer, length
     )
@@ -90,9 +90,7 @@ def test_each_word_is_scored_once_on_its_first_token_however_long_the_row():
         passages.encode_words([row], tokenizer, length, {str(n): n for n in range(20)}) for length in (999, 16)
     )
     stock = tokenizer(" ".join(words))
-    assert whole.examples[0].input_ids == stock.input_ids
-    assert [at for at, label in enumerate(whole.examples[0].labels) if label != -100] == [
-        stock.word_ids().index(n) for n in range(20)
-    ]
-    assert [label for example in pieces.examples for label in example.labels if label != -100] == list(range(20))
+    assert whole.examples[0].input_ids.tolist() == stock.input_ids
+    assert whole.examples[0].weights.nonzero()[0].tolist() == [stock.word_ids().index(n) for n in range(20)]
+    assert [label for example in pieces.examples for label in example.target_ids] == list(range(20))
     assert max(len(example.input_ids) for example in pieces.examples) <= 16

@@ -21,7 +21,7 @@ def text_rows(kind):
     ]
 
 
-def train_with_trl(tmp_path, kind, model, lora=None, accumulation=1, **settings):
+def trl_trainer(tmp_path, kind, model, lora=None, accumulation=1, **settings):
     """TRL tokenizes the texts itself, shuffles them itself and loads its own reference."""
     kind, config = (trl.SFTTrainer, trl.SFTConfig) if kind == "sft" else (trl.DPOTrainer, trl.DPOConfig)
     arguments = config(
@@ -39,9 +39,13 @@ def train_with_trl(tmp_path, kind, model, lora=None, accumulation=1, **settings)
         **settings,
     )
     rows = datasets.Dataset.from_list(text_rows("sft" if kind is trl.SFTTrainer else "dpo"))
-    trainer = kind(
+    return kind(
         model, args=arguments, train_dataset=rows, peft_config=lora and peft.LoraConfig(task_type="CAUSAL_LM", **lora)
     )
+
+
+def train_with_trl(*arguments, **settings):
+    trainer = trl_trainer(*arguments, **settings)
     trainer.train()
     return trained_weights(trainer.model), [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
@@ -107,7 +111,7 @@ def test_a_stock_classifier_that_takes_the_mean_of_its_tokens_is_not_packed(tmp_
     stage = make_stage(
         tmp_path, quick("classification", tiny("modernbert", classifier_pooling="mean"), "sample:reviews")
     )
-    assert stage.scorer(stage.start.build()).packed is None
+    assert stage.scorer(stage.factory.build()).packed is None
 
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])

@@ -8,8 +8,10 @@ import transformers
 from torch.nn.functional import scaled_dot_product_attention
 
 from support import SGD, assert_same_update, both_sides, fit, quick, tokenizer_for, trained_weights
-from tuneline import hardware
-from tuneline.engine import attention, fitting, graphs
+from tuneline.devices.device import current_device
+from tuneline.engine.packing import attention
+from tuneline.engine.training import graphs
+from tuneline.engine.training.packed import PackedEngine
 
 CASES = [
     ("sft", "gpt2", None, "instructions"),
@@ -39,7 +41,7 @@ class Rerun:
 def flash_by_formula(query, key, value, segments, causal, window, scale, dropout):
     """Like the GPU's kernel, it knows the batch only through tensors."""
     key, value = (attention._gathered(tokens, segments.key_index) for tokens in (key, value))
-    bounds = [pairwise(edges.tolist()) for edges in (segments.query_bounds, segments.key_bounds)]
+    bounds = [pairwise(edges.tolist()) for edges in (segments.cu_seqlens_q, segments.cu_seqlens_k)]
     mixed = []
     for (a, b), (c, d) in zip(*bounds, strict=True):
         visible = torch.ones(b - a, d - c, dtype=torch.bool)
@@ -52,8 +54,11 @@ def flash_by_formula(query, key, value, segments, causal, window, scale, dropout
 
 def with_replay(monkeypatch, recorder):
     monkeypatch.setattr(attention, "_blockwise", flash_by_formula)
+    fit_to_device = PackedEngine.fit_to_device
     monkeypatch.setattr(
-        fitting, "_replay_for", lambda trainer, *_: graphs.Replay(trainer.model, trainer.batch_loss, recorder)
+        PackedEngine,
+        "fit_to_device",
+        lambda self, *given: (fit_to_device(self, *given), self.start_replaying(recorder)),
     )
 
 
@@ -148,7 +153,7 @@ def test_mistral_7b_fits_under_a_memory_cap(tmp_path, tiny, kind, quantization, 
         )
     model.save_pretrained(tmp_path / "mistral")
     del model
-    hardware.release_memory()
+    current_device().release_memory()
     tokenizer_for("mistral").save_pretrained(tmp_path / "mistral")
     data = both_sides(
         tmp_path, [{"prompt": f"Count {n}:", "chosen": " one" * 600, "rejected": " two" * 600} for n in range(16)]

@@ -1,6 +1,7 @@
 """The engine's parts, each against its plain form or a value worked by hand."""
 
 import math
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,19 +13,20 @@ from transformers.pytorch_utils import Conv1D
 import tuneline
 from support import CONFIGS
 from tuneline import UserError
-from tuneline.data.examples import Example
-from tuneline.engine import attention, head
-from tuneline.engine.batch import pack
-from tuneline.engine.dropout import dropout_on_cpu
-from tuneline.engine.forward import PackedModel
-from tuneline.engine.frozen import inferring
-from tuneline.engine.losses import dpo_loss
-from tuneline.engine.segments import Packing, Segments
-from tuneline.engine.steps import split_padded
+from tuneline.data.example import Example
+from tuneline.devices.cpu_dropout import dropout_on_cpu
+from tuneline.devices.device import Device, using_device
+from tuneline.engine.batching import group_padded
+from tuneline.engine.packing import attention, head
+from tuneline.engine.packing.batch import pack
+from tuneline.engine.packing.model import PackedModel
+from tuneline.engine.packing.segments import Packing, Segments
+from tuneline.engine.scorer import inferring
 from tuneline.models.load import load_for_inference
 from tuneline.models.locate import locate_model
+from tuneline.objectives.dpo import Preference
 
-CPU = torch.device("cpu")
+CPU = Device(torch.device("cpu"), "any")
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -60,7 +62,7 @@ def test_attention_equals_one_dense_mask(seed):
 
 def test_the_flash_call_fits_the_operator_in_both_directions():
     meta = torch.device("meta")
-    segments = Segments(np.array([5, 2]), np.array([5, 4]), meta, np.array([0, 1, 2, 3, 4, 0, 1, 5, 6]))
+    segments = Segments(np.array([5, 2]), np.array([5, 4]), Device(meta, "any"), np.array([0, 1, 2, 3, 4, 0, 1, 5, 6]))
     query, key, value = (
         torch.empty(7, heads, 64, dtype=torch.bfloat16, device=meta, requires_grad=True) for heads in (4, 2, 2)
     )
@@ -71,26 +73,31 @@ def test_the_flash_call_fits_the_operator_in_both_directions():
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.2])
 @pytest.mark.parametrize("tile", [2**27, 150])
-def test_the_tiled_head_equals_cross_entropy(monkeypatch, tile, smoothing):
+@pytest.mark.parametrize("vocab_multiple", [1, 64])
+def test_the_tiled_head_equals_cross_entropy(monkeypatch, vocab_multiple, tile, smoothing):
     monkeypatch.setattr(head, "_TILE", tile)
-    monkeypatch.setitem(head._STRIP, "cpu", 100)
     torch.manual_seed(0)
     inputs = [torch.randn(shape, requires_grad=True) for shape in ((11, 6), (37, 6), (37,))]
     targets, upstream = torch.randint(37, (11,)).index_fill(0, torch.tensor([3, 10]), -100), torch.randn(11)
     expected = -functional.cross_entropy(
         functional.linear(*inputs), targets, reduction="none", label_smoothing=smoothing
     )
-    actual = head.target_log_probs(*inputs, targets, smoothing)
+    with using_device(replace(CPU, softmax_chunk=100, vocab_multiple=vocab_multiple)):
+        actual = head.fused_log_probs(*inputs, targets, smoothing)
+        gradients = [torch.autograd.grad(output, inputs, upstream) for output in (actual, expected)]
     torch.testing.assert_close(actual, expected)
-    torch.testing.assert_close(*(torch.autograd.grad(output, inputs, upstream) for output in (actual, expected)))
+    torch.testing.assert_close(*gradients)
 
 
 def test_logits_far_from_zero_keep_their_precision_in_bf16():
     torch.manual_seed(0)
     hidden, weight, targets = torch.randn(64, 32) + 1, 0.3 * torch.randn(640, 32) - 3, torch.randint(640, (64,))
-    exact = head.pick(hidden @ weight.T, targets)
+    exact = head.selective_log_softmax(hidden @ weight.T, targets)
     with torch.autocast("cpu", torch.bfloat16):
-        ours, plain = head.target_log_probs(hidden, weight, None, targets), head.pick(hidden @ weight.T, targets)
+        ours, plain = (
+            head.fused_log_probs(hidden, weight, None, targets),
+            head.selective_log_softmax(hidden @ weight.T, targets),
+        )
     assert (ours - exact).abs().mean() < 0.02 < 0.1 < (plain - exact).abs().mean()
 
 
@@ -107,7 +114,10 @@ def test_dropout_has_its_rate_and_scale_and_follows_the_seed():
 
 
 def test_dpo_losses_worked_by_hand():
-    policy, reference, lengths = torch.tensor([[-10.0, -20.0]]), torch.tensor([[-12.0, -17.0]]), torch.tensor([[4, 6]])
+    def dpo_loss(policy, reference, lengths, beta, loss_type="sigmoid"):
+        return Preference(beta, loss_type).by_pair(policy, reference, lengths)["loss"]
+
+    policy, reference, lengths = torch.tensor([-10.0, -20.0]), torch.tensor([-12.0, -17.0]), torch.tensor([4, 6])
     # The ratios are +2 and -3. Sigmoid: the margin is 0.1 * 5. IPO: 2/4 + 3/6 = 1, against 1 / (2 * 0.1) = 5.
     assert dpo_loss(policy, reference, lengths, 0.1).item() == pytest.approx(math.log(1 + math.exp(-0.5)))
     assert dpo_loss(policy, reference, lengths, 0.1, "ipo").item() == pytest.approx(16)
@@ -130,14 +140,14 @@ def test_frozen_layers_equal_the_plain_ones_and_are_put_back(precision):
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "bert", "distilbert", "tuneline"])
-def test_the_last_feed_forward_network_sees_only_what_is_scored(tiny, family):
+def test_the_last_feed_forward_network_sees_only_what_is_in_the_loss(tiny, family):
     head = CONFIGS[family][0]
     packed, widths = PackedModel(load_for_inference(locate_model(tiny(family)), head, "fp32"), head), []
     for layer in packed.model.modules():
         if type(layer) in (torch.nn.Linear, Conv1D):
             layer.register_forward_hook(lambda _, inputs, output: widths.append(tuple(output.shape[-2:])))
     with packed.active():
-        packed.log_probs(pack([Example(np.arange(5, 25), [-100] * 17 + [7, 8, 9])], packed.layout, CPU))
+        packed.log_probs(pack([Example.path(np.arange(5, 25), [0] * 17 + [1] * 3)], packed.layout, CPU))
     inner = [tokens for tokens, width in widths if width == (128 if family == "gpt2" else 64)]
     assert (inner[0], inner[-1]) == (20, 3)
 
@@ -145,7 +155,7 @@ def test_the_last_feed_forward_network_sees_only_what_is_scored(tiny, family):
 @pytest.mark.parametrize("seed", range(5))
 def test_a_padded_batch_keeps_to_its_budget_with_its_padding(seed):
     sizes = np.sort(np.random.default_rng(seed).pareto(1, 300) * 5 + 1).astype(int)[::-1]
-    batches = split_padded(range(300), sizes, 200)
+    batches = group_padded(range(300), sizes, 200)
     assert [index for batch in batches for index in batch] == list(range(300))
     assert all(len(batch) == 1 or len(batch) * sizes[batch].max() <= 200 for batch in batches) and len(batches) < 100
 

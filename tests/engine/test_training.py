@@ -9,8 +9,9 @@ import transformers
 
 from support import assert_same_update, both_sides, fit, make_stage, quick, sample, trained_weights
 from tuneline import UserError
-from tuneline.engine import budget, forward
+from tuneline.engine.layout import Layout
 from tuneline.engine.scorer import Scorer
+from tuneline.engine.training import memory
 
 
 def test_weights_stored_in_bf16_are_trained_in_fp32(tmp_path, tiny):
@@ -63,7 +64,7 @@ def test_dpo_starts_at_ln_2_whatever_the_dropout(tmp_path, tiny, engine, precisi
 @pytest.mark.parametrize("engine", ["packed", "trl"])
 def test_a_score_does_not_depend_on_batch_mates(tmp_path, tiny, engine):
     stage = make_stage(tmp_path, quick("dpo", tiny("mistral"), "sample:preferences", engine=engine))
-    scorer, examples = stage.scorer(stage.start.build()), list(stage.eval_examples)
+    scorer, examples = stage.scorer(stage.factory.build()), list(stage.test_examples)
     for together, example in zip(scorer.log_probs(examples), examples, strict=True):
         np.testing.assert_allclose(together, scorer.log_probs([example])[0], atol=1e-5)
 
@@ -71,20 +72,20 @@ def test_a_score_does_not_depend_on_batch_mates(tmp_path, tiny, engine):
 @pytest.mark.parametrize(("family", "reason"), [("gemma2", "softcap"), ("bloom", "attention interface")])
 def test_a_model_that_cannot_be_packed_falls_back_or_is_refused(tmp_path, tiny, capsys, family, reason):
     stage = make_stage(tmp_path, quick("sft", tiny(family), "sample:instructions"))
-    assert stage.scorer(stage.start.build()).packed is None
+    assert stage.scorer(stage.factory.build()).packed is None
     assert reason in capsys.readouterr().err
     stage = make_stage(tmp_path, quick("sft", tiny(family), "sample:instructions", engine="packed"))
     with pytest.raises(UserError, match=reason):
-        stage.scorer(stage.start.build())
+        stage.scorer(stage.factory.build())
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_start_up_check_notices_wrong_positions(tmp_path, tiny, monkeypatch, dtype):
     stage = make_stage(tmp_path, quick("mlm", tiny("roberta"), "sample:reviews"))
-    model, examples = stage.start.build().to(dtype), stage.fixed_masks
+    model, examples = stage.factory.build().to(dtype), stage.fixed_masks
     precision = "fp32" if dtype == torch.float32 else "bf16"
     assert Scorer.checked(model, "masked", precision, examples).packed
-    monkeypatch.setattr(forward.Layout, "of", lambda model, head: forward.Layout(head, position_offset=0))
+    monkeypatch.setattr(Layout, "of", lambda model, head: Layout(head, position_offset=0))
     with pytest.raises(UserError, match="not the same"):
         Scorer.checked(model, "masked", precision, examples, "packed")
 
@@ -92,19 +93,20 @@ def test_the_start_up_check_notices_wrong_positions(tmp_path, tiny, monkeypatch,
 def test_masks_are_fresh_each_epoch_fixed_for_scoring_and_80_10_10(tmp_path, tiny):
     stage = make_stage(tmp_path, quick("mlm", tiny("bert"), "sample:instructions"))
     examples = list(stage.train_examples)
-    views = [[stage.view(example, epoch, index) for index, example in enumerate(examples)] for epoch in range(20)]
-    assert not np.array_equal(*(np.concatenate([view.labels for view in views[epoch]]) for epoch in (0, 1)))
-    assert np.array_equal(views[3][5].input_ids, stage.view(examples[5], 3, 5).input_ids)
+    views = [[stage.transform(example, epoch, index) for index, example in enumerate(examples)] for epoch in range(20)]
+    assert not np.array_equal(*(np.concatenate([view.weights for view in views[epoch]]) for epoch in (0, 1)))
+    assert np.array_equal(views[3][5].input_ids, stage.transform(examples[5], 3, 5).input_ids)
 
-    ids, labels = (
-        np.concatenate([getattr(view, name) for epoch in views for view in epoch]) for name in ("input_ids", "labels")
+    ids, weights, labels = (
+        np.concatenate([getattr(view, name) for epoch in views for view in epoch])
+        for name in ("input_ids", "weights", "target_ids")
     )
-    chosen = labels != -100
+    chosen = weights != 0
     assert not np.isin(labels, stage.tokenizer.all_special_ids).any()
     assert chosen.sum() / (len(ids) - 2 * 20 * len(examples)) == pytest.approx(0.15, abs=0.005)
     assert (ids[chosen] == stage.mask_id).mean() == pytest.approx(0.8, abs=0.015)
-    assert (ids[chosen] == labels[chosen]).mean() == pytest.approx(0.1, abs=0.01)
-    scorer = stage.scorer(stage.start.build())
+    assert (ids[chosen] == labels).mean() == pytest.approx(0.1, abs=0.01)
+    scorer = stage.scorer(stage.factory.build())
     again = make_stage(
         tmp_path, quick("mlm", tiny("bert"), "sample:instructions", train={"per_device_train_batch_size": 1})
     )
@@ -113,8 +115,8 @@ def test_masks_are_fresh_each_epoch_fixed_for_scoring_and_80_10_10(tmp_path, tin
 
 def test_every_example_is_seen_once_an_epoch(tmp_path, tiny):
     stage = make_stage(tmp_path, quick("sft", tiny("gpt2"), both_sides(tmp_path, sample("instructions", 11)), 6))
-    steps = stage.steps(forward.Layout("causal"))
-    seen = [index for step in steps.whole_run() for part in step["passes"] for index in part.indices]
+    source = stage.step_source()
+    seen = [index for number in range(source.total) for index in source.step(number)]
     assert sorted(seen[:11]) == sorted(seen[11:]) == list(range(11))
     assert seen[:11] != seen[11:]
 
@@ -122,21 +124,21 @@ def test_every_example_is_seen_once_an_epoch(tmp_path, tiny):
 @pytest.mark.parametrize(
     ("room", "expected"),
     [
-        (10_000, budget.Budget(4000, False)),
-        (2000, budget.Budget(1777, False)),
-        (500, budget.Budget(500, False)),
-        (499, budget.Budget(4000, True)),
+        (10_000, memory.Budget(4000, False)),
+        (2000, memory.Budget(1777, False)),
+        (500, memory.Budget(500, False)),
+        (499, memory.Budget(4000, True)),
     ],
 )
-def test_the_budget_splits_before_it_recomputes(room, expected):
+def test_the_budget_splits_before_it_checkpoints(room, expected):
     def fits(trial):
-        return trial.tokens / (10 if trial.recompute else 1) <= room
+        return trial.tokens / (10 if trial.activation_checkpointing else 1) <= room
 
-    assert budget.find_budget(fits, longest=500, step=4000, recompute=None, remedies="") == expected
+    assert memory.find_budget(fits, longest=500, step=4000, activation_checkpointing=None, remedies="") == expected
 
 
 def test_an_example_that_cannot_fit_is_refused_with_what_would_help(tmp_path, tiny, monkeypatch):
-    monkeypatch.setattr(budget, "activation_bytes", lambda *_: 10**15)
-    monkeypatch.setattr(budget, "probe_fits", lambda *_: lambda trial: False)
+    monkeypatch.setattr(memory, "activation_bytes", lambda *_: 10**15)
+    monkeypatch.setattr(memory, "probe_fits", lambda *_: lambda trial: False)
     with pytest.raises(UserError, match=r"one example of \d+ tokens does not fit.*max_length.*lora.*4bit"):
         fit(tmp_path, quick("sft", tiny("gpt2"), "sample:instructions"))

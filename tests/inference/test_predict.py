@@ -11,13 +11,13 @@ import transformers
 import tuneline
 from support import cli, quick, real_tokenizer_folder, sample, write_recipe, write_rows
 from tuneline import UserError
-from tuneline.data import examples
+from tuneline.data.encoding import store
 
 TEXTS = [row["text"] for row in sample("reviews", 9)]
 
 
 def test_a_file_is_streamed_in_order_with_a_line_for_each_row(tmp_path, tour, monkeypatch):
-    monkeypatch.setattr(examples, "_CHUNK_ROWS", 4)
+    monkeypatch.setattr(store, "_CHUNK_ROWS", 4)
     texts = [*TEXTS[:3], "", "NA", *TEXTS[3:], "word " * 500]
     (tmp_path / "in.csv").write_text(
         "id;Review\n" + "".join(f'{number};"{text}"\n' for number, text in enumerate(texts))

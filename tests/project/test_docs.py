@@ -1,13 +1,18 @@
 """The manual's recipes and snippets are real, and it names every key and option."""
 
+import json
 import re
 import shlex
+import shutil
+import subprocess
+import sys
+import textwrap
 
 import pytest
 import typer
 
 import tuneline
-from support import ROOT, sample, write_rows
+from support import ROOT, quick, sample, write_recipe, write_rows
 from tuneline.cli import app
 from tuneline.recipe import documents, schema, sections
 from tuneline.recipe.load import build_recipe
@@ -32,7 +37,7 @@ def test_links_lead_somewhere():
 
 def test_every_key_and_option_is_documented():
     keys, options = ((ROOT / "docs" / name).read_text() for name in ("recipes.md", "commands.md"))
-    models = [schema.Recipe, *schema.Stage.__args__, sections.Data, sections.Fresh, sections.Train, sections.Lora]
+    models = [schema.Recipe, *schema.Stage.__args__, sections.Data, sections.FromScratch, sections.Train, sections.Lora]
     assert [key for model in models for key in model.model_fields if f"`{key}`" not in keys] == []
     flags = [
         flag
@@ -85,3 +90,24 @@ def test_every_python_snippet_runs(tmp_path, monkeypatch, capsys, page, text):
     monkeypatch.chdir(tmp_path)
     exec(text, {})
     assert capsys.readouterr().out
+
+
+def test_the_example_of_a_new_kind_runs_from_its_own_file_and_the_schema(tmp_path, tiny):
+    settings, stage = (textwrap.dedent(text) for page, text in blocks("python") if "class Headline" in text)
+    package = shutil.copytree(ROOT / "pipelines" / "tuneline", tmp_path / "tuneline")
+    path = package / "recipe" / "schema.py"
+    path.write_text(path.read_text().replace("\nStage = ", f"\n{settings}\nStage = Headline | "))
+    (package / "stages" / "headline.py").write_text(stage)
+    write_rows(tmp_path / "news.jsonl", [{"text": row["text"], "title": row["label"]} for row in sample("reviews", 30)])
+    write_recipe(tmp_path, title=quick("headline", tiny("gpt2"), "news.jsonl", 8, cue=" In short:"))
+    script = """if True:
+        import json, tuneline
+        shown = [tuneline.plan("recipe.yaml", overrides=sets) for sets in ([], ["title.cue=' Title:'"])]
+        run = tuneline.run("recipe.yaml", overrides=["title.data.eval_source=news.jsonl"])
+        scores = tuneline.evaluate(run.model("title"), "headline", "news.jsonl")
+        print(json.dumps([[plan["stages"]["title"]["example"] for plan in shown], run.metrics["title"], scores]))
+    """
+    examples, metrics, scores = json.loads(subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path))
+    assert examples[0][0]["text"].endswith(" In short:") and examples[1][0]["text"].endswith(" Title:")
+    assert metrics["after"]["loss"] < metrics["before"]["loss"] - 1 and scores == pytest.approx(metrics["after"])
+    assert "headline" in (tmp_path / "runs" / "recipe" / "report.html").read_text()

@@ -4,6 +4,7 @@ import ast
 import graphlib
 import json
 import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -18,8 +19,9 @@ from tuneline.recipe.schema import Recipe
 
 # A part may import only parts that stand before it.
 LAYERS = [
-    *("errors", "imports", "console", "storage", "allocator", "launch", "processes", "hardware", "hub"),
-    *("recipe", "data", "models", "evaluation", "engine", "inference", "publish", "stages", "runner", "cli"),
+    *("errors", "imports", "patching", "console", "integrity", "storage", "devices", "hub", "recipe"),
+    *("data.example", "data.formats", "data.sources", "data.encoding", "models", "objectives", "evaluation", "engine"),
+    *("inference", "publish", "stages", "runner", "cli"),
 ]
 
 
@@ -31,15 +33,26 @@ def imports(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
+def layer_of(module):
+    return next(at for at, layer in enumerate(LAYERS) if f"{'.'.join(module)}.".startswith(f"{layer}."))
+
+
 def test_imports_go_one_way():
     package, graph = ROOT / "pipelines" / "tuneline", {}
     for path in package.rglob("*.py"):
         module = path.relative_to(package).with_suffix("").parts
         ours = [tuple(name.split(".")[1:]) for name in imports(path) if name.startswith("tuneline.")]
-        if module[0] in LAYERS:
-            assert [name for name in ours if LAYERS.index(name[0]) > LAYERS.index(module[0])] == [], path
-            graph[module] = [name[:size] for name in ours for size in (1, 2)]
+        if module not in (("__init__",), ("__main__",), ("data", "__init__")):
+            assert [name for name in ours if layer_of(name) > layer_of(module)] == [], path
+            graph[module] = [name[:size] for name in ours for size in (1, 2, 3)]
     graphlib.TopologicalSorter(graph).prepare()  # raises on a cycle between modules
+
+
+def test_only_the_devices_package_asks_torch_about_the_hardware():
+    package = ROOT / "pipelines" / "tuneline"
+    asking = re.compile(r"torch\.(cuda|mps|cpu|backends)\b|\.is_cuda|\.type [!=]= ")
+    elsewhere = [path for path in package.rglob("*.py") if path.parent.name != "devices"]
+    assert [path.name for path in elsewhere if asking.search(path.read_text(encoding="utf-8"))] == []
 
 
 def test_our_transformer_imports_only_torch_and_transformers():

@@ -15,7 +15,7 @@ import tuneline
 from publish.stand_in import TOKEN, Repo, StandIn
 from support import cli, quick, write_recipe
 from tuneline import UserError
-from tuneline.models.locate import Location
+from tuneline.models.locate import ModelRef
 
 
 @pytest.fixture
@@ -100,7 +100,7 @@ def test_a_lasting_fault_is_named_and_publishes_nothing(tour, hub, monkeypatch, 
 def test_a_file_is_absent_only_when_the_hub_says_so_and_is_asked_for_once(tmp_path, hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     hub.repos["me/model"] = repo = Repo(False, {"modules.json": b"[]"})
-    model = Location("me/model", repo.sha)
+    model = ModelRef("me/model", repo.sha)
     hub.faults += [("modules.json", 403)]
     with pytest.raises(UserError, match=r"HTTP 403 for modules\.json"):
         model.read("modules.json")

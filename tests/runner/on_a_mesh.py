@@ -9,25 +9,28 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from tuneline import processes, stages
-from tuneline.engine.batch import pack
+from tuneline import stages
+from tuneline.devices import processes
+from tuneline.devices.device import current_device
+from tuneline.engine.packing.batch import pack
+from tuneline.engine.training.steps import micro_batches
 from tuneline.recipe.load import load_recipe
-from tuneline.runner.survey import survey
+from tuneline.runner.resolve import resolve_stages
 
 recipe, out = map(Path, sys.argv[1:])
-for name, found in processes.once(lambda: survey(load_recipe(recipe), out / "unused")).items():
+for name, found in processes.once(lambda: resolve_stages(load_recipe(recipe), out / "unused")).items():
     stage = stages.create(found.job)
-    model = stage.start.build()
+    model = stage.factory.build()
     scorer, mesh = stage.scorer(model), init_device_mesh("cpu", (2,))
-    steps = stage.steps(scorer.layout)
+    step, objective = stage.step_source().step(0), stage.objective()
     for module in [*(block for block in model.modules() if isinstance(block, GradientCheckpointingLayer)), model]:
         fully_shard(module, mesh=mesh)
     with scorer.packed.active():
-        for part in next(iter(steps))["passes"]:
-            batch = pack(part.examples, scorer.layout, torch.device("cpu"))
-            (steps.objective.total(scorer.packed.log_probs(batch), batch) * part.scale).backward()
+        for part in micro_batches(step, objective, dict.fromkeys(step, 1), 4):
+            batch = pack(part.examples, scorer.layout, current_device())
+            (objective.sums(scorer.packed.log_probs(batch), batch.targets)["loss"] * part.scale).backward()
     torch.optim.SGD(model.parameters(), stage.spec.train.learning_rate).step()
     weights = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
     if processes.rank() == 0:
-        stage.start.save(model, weights, out / name)
+        stage.factory.save(model, weights, out / name)
 torch.distributed.destroy_process_group()

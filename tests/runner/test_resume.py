@@ -14,9 +14,9 @@ import pytest
 import torch
 
 import tuneline
-from support import cli, command, every_kind, quick, saved_weights, write_recipe
+from support import at_step, cli, command, every_kind, quick, saved_weights, write_recipe
 from tuneline import UserError
-from tuneline.engine import monitor, trainer
+from tuneline.engine.training import monitor
 from tuneline.errors import Interrupted
 
 STEPS_AN_EPOCH = 6
@@ -27,17 +27,6 @@ def assert_identical(folder, expected):
         torch.testing.assert_close(
             saved_weights(folder / name / "model"), saved_weights(expected.model(name)), atol=0, rtol=0
         )
-
-
-def at_step(patch, step, action):
-    original = trainer.StepwiseTrainer.training_step
-
-    def training_step(self, *arguments):
-        if self.state.global_step == step:
-            action(self)
-        return original(self, *arguments)
-
-    patch.setattr(trainer.StepwiseTrainer, "training_step", training_step)
 
 
 @pytest.fixture
@@ -64,7 +53,7 @@ def test_a_signal_saves_and_the_second_epoch_goes_on_exactly_after_a_move(tmp_pa
 def test_checkpoints_are_saved_by_time_and_a_non_finite_loss_keeps_the_last_good_one(tmp_path, recipe, monkeypatch):
     monkeypatch.setattr(monitor, "SECONDS_BETWEEN_SAVES", 0)
     monkeypatch.setattr(monitor, "_MOST_TIME_SAVING", 1e9)
-    at_step(monkeypatch, 4, lambda self: next(self.model.parameters()).detach().fill_(torch.nan))
+    at_step(monkeypatch, 4, lambda self: next(self.engine.model.parameters()).detach().fill_(torch.nan))
     with pytest.raises(UserError, match=r"diverged.*at step 5.*checkpoint-4"):
         tuneline.run(recipe, tmp_path / "run")
     (kept,) = (tmp_path / "run" / "only" / "checkpoints").glob("checkpoint-*")
@@ -112,7 +101,7 @@ def test_kills_at_random_moments_in_every_kind_of_stage(tmp_path, tiny):
     each = -(-int(os.environ.get("TUNELINE_KILLS", "12")) // len(stages))
     forks = multiprocessing.get_context("forkserver")  # so that each restart need not import torch again
     forks.set_forkserver_preload(
-        ["tuneline.engine.training", "tuneline.runner.run", *(f"tuneline.stages.{kind}" for kind in stages)]
+        ["tuneline.engine.training.train", "tuneline.runner.run", *(f"tuneline.stages.{kind}" for kind in stages)]
     )
     for name in stages:
         second_epoch = draw.randint(STEPS_AN_EPOCH + 1, 2 * STEPS_AN_EPOCH - 1)
@@ -155,7 +144,7 @@ def test_two_processes_survive_a_kill_and_a_ctrl_c(tmp_path, tiny):
 
 @pytest.mark.cuda
 def test_resuming_with_graph_replay(tmp_path, recipe, monkeypatch):
-    monkeypatch.setattr("tuneline.engine.graphs.STEPS_TO_REPAY_GRAPHS", 0)
+    monkeypatch.setattr("tuneline.engine.training.graphs.STEPS_TO_REPAY_GRAPHS", 0)
     settings = ["only.precision=bf16", "only.train.optim=sgd"]
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Interrupted):
         at_step(patch, 7, lambda _: os.kill(os.getpid(), signal.SIGTERM))

@@ -37,7 +37,8 @@ def test_every_stage_writes_the_promised_metrics(tour):
         assert metrics["speed"].keys() >= {"train_seconds", "tokens_per_second"}
         assert metrics["before"].keys() == metrics["after"].keys() == metrics["intervals"].keys()
         assert all(side["rows"] == side["kept"] + sum(side["dropped"].values()) for side in metrics["data"].values())
-        assert sorted(path.name for path in (tour.folder / name).iterdir()) == ["metrics.json", "model", "stage.json"]
+        files = sorted(path.name for path in (tour.folder / name).iterdir())
+        assert files == ["events.jsonl"] * bool(metrics["history"]) + ["metrics.json", "model", "stage.json"]
         if metrics["after"]:
             assert metrics["engine"] == "packed" and metrics["history"][-1]["step"] == metrics["steps"]
 

@@ -34,6 +34,7 @@ def test_finished_stages_are_reused_and_the_stopped_one_goes_on(old):
         assert run.metrics[stage]["resumed_from_step"] == 3
         assert run.metrics[stage]["after"] == pytest.approx(expected, abs=1e-4)
         assert [entry["step"] for entry in run.metrics[stage]["history"]][:5] == [1, 2, 3, 4, 5]
+    assert not list((old / "run").glob("*.1*"))
     assert all(stage in (old / "run" / "report.html").read_text() for stage in run.metrics)
 
 

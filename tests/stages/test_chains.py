@@ -12,7 +12,7 @@ import transformers
 import tuneline
 from support import make_stage, quick, saved_weights, write_recipe, write_rows
 from tuneline import UserError
-from tuneline.models import start
+from tuneline.models import factory
 from tuneline.models.load import load_for_inference
 from tuneline.models.locate import locate_model
 
@@ -28,13 +28,13 @@ def stock_logits(folder):
 @pytest.fixture
 def in_memory(monkeypatch):
     """Each stage's logits at the moment it is saved."""
-    logits, save = [], start.Start.save
+    logits, save = [], factory.ModelFactory.save
 
     def recording(self, model, *arguments):
         logits.append(model.eval()(IDS.to(model.device)).logits.cpu())
         return save(self, model, *arguments)
 
-    monkeypatch.setattr(start.Start, "save", recording)
+    monkeypatch.setattr(factory.ModelFactory, "save", recording)
     return logits
 
 
@@ -82,9 +82,9 @@ def test_any_chain_loads_in_stock_transformers_with_the_trained_logits(
 
 
 def test_a_model_that_is_saved_wrong_does_not_count_as_finished(tmp_path, tiny, monkeypatch):
-    save = start.Start.save
+    save = factory.ModelFactory.save
     monkeypatch.setattr(
-        start.Start,
+        factory.ModelFactory,
         "save",
         lambda self, model, weights, folder: save(
             self, model, {k: v * (0 if "lora_B" in k else 1) for k, v in weights.items()}, folder
@@ -148,7 +148,7 @@ def test_a_quantized_adapter_keeps_its_loss_when_reloaded_and_merged(tmp_path, t
     for stage, tolerance in (("sft", 1e-5), ("merge", 1e-3 if quantization == "4bit" else 1e-2)):
         scores = tuneline.evaluate(run.model(stage), "sft", _held_out(tmp_path, sft))
         assert scores["loss"] == pytest.approx(after, abs=tolerance)
-    assert locate_model(run.model("dpo")).notes["quantization"] == quantization
+    assert locate_model(run.model("dpo")).metadata["quantization"] == quantization
     assert run.metrics["dpo"]["history"][0]["loss"] == pytest.approx(math.log(2), abs=1e-4)
 
 
@@ -161,7 +161,7 @@ def test_scoring_leaves_4_bit_weights_and_their_gradients_alone(tmp_path, tiny):
         tmp_path,
         quick("sft", tiny("llama", hidden_size=64, intermediate_size=128), CHATS, lora=FIRST, quantization="4bit"),
     )
-    model = stage.start.build()
+    model = stage.factory.build()
 
     def gradients():
         return torch.autograd.grad(
@@ -169,7 +169,7 @@ def test_scoring_leaves_4_bit_weights_and_their_gradients_alone(tmp_path, tiny):
         )
 
     expected = gradients()
-    stage.scorer(model).log_probs(stage.eval_examples)
+    stage.scorer(model).log_probs(stage.test_examples)
     torch.testing.assert_close(gradients(), expected)
 
 

@@ -49,7 +49,7 @@ def test_a_head_is_kept_for_its_own_labels_and_redrawn_for_others(tmp_path, tiny
         folder = tiny("bert", "sequence", id2label=dict(enumerate(labels)))
         stage = make_stage(tmp_path, quick("classification", folder, "sample:reviews"))
         stored = transformers.AutoModelForSequenceClassification.from_pretrained(folder).classifier.weight
-        return stage.labels, torch.equal(stage.start.build().classifier.weight.cpu(), stored)
+        return stage.labels, torch.equal(stage.factory.build().classifier.weight.cpu(), stored)
 
     assert head(["positive", "negative"]) == (["positive", "negative"], True)
     assert head(["spam", "ham"]) == (["negative", "positive"], False)
@@ -72,7 +72,7 @@ def test_only_a_new_head_is_scored_on_a_sample_and_stages_share_their_baseline(t
     assert "on 255 of them" in (tmp_path / "run" / "report.html").read_text()
     assert fits == [(), (2, 1)] and again["baseline"]["metrics"]["accuracy"] == 1
 
-    examples = make_stage(tmp_path, quick("classification", tiny("bert"), data)).eval_examples
+    examples = make_stage(tmp_path, quick("classification", tiny("bert"), data)).test_examples
     sampled = [example.input_ids.tolist() for example in replace(examples, stride=2)]
     assert sampled == [example.input_ids.tolist() for example in examples][::2]
 

@@ -71,9 +71,9 @@ def run(result: "Run", smoke: bool) -> None:
         table(["stage", "metric", "before", "after", "change", "baseline"][:width], [row[:width] for row in rows])
     for stage, found in result.metrics.items():
         line(f"{stage}: {result.model(stage)}")
-        for side, counts in found["data"].items():
+        for split, counts in found["data"].items():
             if counts["dropped"] or counts["truncated"] or counts.get("also_in_train"):
-                line(f"  {side}: {describe_rows(counts)}", "dim")
+                line(f"  {split}: {describe_rows(counts)}", "dim")
     line(f"report: {result.folder / 'report.html'}")
     _answers(result)
 
@@ -98,7 +98,7 @@ def plan(planned: dict[str, Any]) -> None:
         for key, text in _facts(stage):
             line(f"  {key:11}{text}")
         if "example" in stage:
-            shown = Text("  example    (scored tokens are in «»)\n")
+            shown = Text("  example    (tokens in the loss are in «»)\n")
             for piece in stage["example"]:
                 text = printable(piece["text"])
                 shown.append(f"«{text}»" if piece["scored"] else text, "green" if piece["scored"] else "")
@@ -109,9 +109,9 @@ def plan(planned: dict[str, Any]) -> None:
 
 
 def _facts(stage: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    for side, counts in stage.get("data", {}).items():
+    for split, counts in stage.get("data", {}).items():
         if counts["rows"]:
-            yield side, describe_rows(counts)
+            yield split, describe_rows(counts)
         if labels := counts.get("labels"):
             tally = Counter(labels)
             yield "", ", ".join(f"{label} {count / tally.total():.1%}" for label, count in tally.most_common(20))

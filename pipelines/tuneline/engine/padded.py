@@ -1,4 +1,4 @@
-"""The same examples as the padded rectangles that stock models take."""
+"""Examples as the padded rectangles that stock models take: a row for each completion."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,16 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tuneline.data.examples import IGNORE, Example
-from tuneline.engine.batch import Layout
-
-
-def sequences(example: Example) -> list[Example]:
-    """A preference pair as its two whole sequences; any other example as it is."""
-    if not len(example.rejected_ids):
-        return [example]
-    prompt, rejected = example.input_ids[: example.prompt_length], example.rejected_ids
-    return [example, Example(np.append(prompt, rejected), np.append(np.full(len(prompt), IGNORE), rejected))]
+from tuneline.data.example import SOURCE_IDS, TOKEN_TYPES, Example
+from tuneline.engine.layout import Layout
+from tuneline.objectives.base import IGNORE
 
 
 def rectangle(rows: Sequence[Any], filler: int, left: bool = False) -> Tensor:
@@ -25,21 +18,32 @@ def rectangle(rows: Sequence[Any], filler: int, left: bool = False) -> Tensor:
 
 
 def pad(examples: Sequence[Example], layout: Layout) -> dict[str, Tensor]:
-    rows = [sequence for example in examples for sequence in sequences(example)]
+    """A stock model's inputs, with its `labels`."""
+    paths = [path for example in examples for path in example.paths()]
+    sequences = [path.extras.get(SOURCE_IDS, path.input_ids) for path in paths]
     inputs = {
-        "input_ids": rectangle([row.input_ids for row in rows], layout.pad_id),
-        "attention_mask": rectangle([np.ones(len(row.input_ids)) for row in rows], 0),
-        "labels": rectangle([row.labels for row in rows], IGNORE),
+        "input_ids": rectangle(sequences, layout.pad_id),
+        "attention_mask": rectangle([np.ones(len(ids)) for ids in sequences], 0),
+        "labels": rectangle(list(map(_labels, paths)), IGNORE),
     }
-    if any(len(row.token_type_ids) for row in rows):
-        types = [row.token_type_ids if len(row.token_type_ids) else np.zeros(len(row.input_ids)) for row in rows]
-        inputs["token_type_ids"] = rectangle(types, 0)
+    if any(len(path.extras.get(TOKEN_TYPES, ())) for path in paths):
+        inputs[TOKEN_TYPES] = rectangle([path.extras[TOKEN_TYPES] for path in paths], 0)
     if layout.head == "sequence":
         inputs["labels"] = inputs["labels"][:, 0]
     if layout.head == "seq2seq":
-        shifted = [np.append(layout.decoder_start_id, row.labels[:-1]) for row in rows]
-        inputs["decoder_input_ids"] = rectangle(shifted, layout.pad_id)
+        inputs["decoder_input_ids"] = rectangle(list(map(layout.decoder_input_ids, paths)), layout.pad_id)
     return inputs
+
+
+def _labels(path: Example) -> np.ndarray:
+    labels = np.full(len(path.input_ids), IGNORE)
+    labels[path.weights != 0] = path.target_ids
+    return labels
+
+
+def target_ids(examples: Sequence[Example], device: torch.device) -> Tensor:
+    """[S]."""
+    return torch.from_numpy(np.concatenate([example.target_ids for example in examples])).to(device, torch.long)
 
 
 def padded_logits(model: Any, examples: Sequence[Example], layout: Layout, device: torch.device) -> Tensor:

@@ -1,44 +1,39 @@
 """A model's outputs for examples, in their order, packed if the model passes the start-up check."""
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from tuneline import hardware, processes
-from tuneline.allocator import Ceiling
-from tuneline.console import progress, say
-from tuneline.data.examples import Example
-from tuneline.engine.attention import Unpackable
-from tuneline.engine.batch import Layout, all_targets, pack, targets_of
-from tuneline.engine.forward import PackedModel
-from tuneline.engine.frozen import inferring
-from tuneline.engine.head import pick
-from tuneline.engine.padded import padded_logits
-from tuneline.engine.steps import split, split_padded
+from tuneline.console import say
+from tuneline.data.example import Example
+from tuneline.devices.cpu_linear import frozen_layers
+from tuneline.devices.device import DTYPES, current_device
+from tuneline.engine.batching import group_packed, group_padded, in_batches
+from tuneline.engine.layout import Layout
+from tuneline.engine.packing.attention import Unpackable
+from tuneline.engine.packing.batch import pack
+from tuneline.engine.packing.head import selective_log_softmax
+from tuneline.engine.packing.model import PackedModel
+from tuneline.engine.padded import padded_logits, target_ids
 from tuneline.engine.verify import verified
 from tuneline.errors import UserError
 from tuneline.models.describe import Head
+from tuneline.patching import patch_attrs
 
-T = TypeVar("T")
 _BATCH_TOKENS = 2048
 
 
-def in_batches(batches: list[list[int]], compute: Callable[[list[int]], Sequence[T]], label: str) -> list[T]:
-    """Share batches of indices out among the processes, and give each of them every result, by index."""
-    mine = batches[processes.rank() :: processes.count()]
-    results: dict[int, T] = {}
-    ceiling = Ceiling()
-    with progress(label, sum(map(len, mine))) as advance:
-        for batch in mine:
-            results.update(zip(batch, compute(batch), strict=True))
-            advance(len(batch))
-            ceiling.keep()
-    everyone = {index: result for part in processes.gather(results) for index, result in part.items()}
-    return [everyone[index] for index in sorted(everyone)]
+@contextmanager
+def inferring(model: Any, precision: str) -> Iterator[None]:
+    """All that goes with running a model without training it. It is left in eval mode."""
+    device, frozen = current_device(), frozen_layers(model.eval(), DTYPES[precision])
+    with torch.no_grad(), device.reusing_memory(), device.autocast(precision), patch_attrs(frozen):
+        yield
 
 
 @dataclass(frozen=True)
@@ -65,33 +60,31 @@ class Scorer:
 
     def log_probs(self, examples: Any) -> list[np.ndarray]:
         """For each example, the log-probability of each of its targets."""
-
-        def compute(batch: list[Example]) -> Tensor:
-            if self.packed:
-                return self.packed.log_probs(pack(batch, self.layout, hardware.device()))
-            return pick(self._logits(batch), all_targets(batch, hardware.device()))
-
-        return self._over(examples, compute)
+        if (packed := self.packed) is None:
+            return self.outputs(examples, selective_log_softmax)
+        return self._over(examples, lambda batch: packed.log_probs(pack(batch, self.layout, current_device())))
 
     def outputs(self, examples: Any, reduce: Callable[[Tensor, Tensor], Tensor]) -> list[np.ndarray]:
         """For each example, its rows of `reduce(logits [S, V], targets [S])`."""
-        return self._over(
-            examples, lambda batch: reduce(self._logits(batch).float(), all_targets(batch, hardware.device()))
-        )
+        device = current_device()
 
-    def _logits(self, batch: list[Example]) -> Tensor:
-        if self.packed:
-            return self.packed.logits(pack(batch, self.layout, hardware.device()))
-        return padded_logits(self.model, batch, self.layout, hardware.device())
+        def compute(batch: list[Example]) -> Tensor:
+            if self.packed:
+                logits = self.packed.logits(pack(batch, self.layout, device).row)
+            else:
+                logits = padded_logits(self.model, batch, self.layout, device.torch_device)
+            return reduce(logits.float(), target_ids(batch, device.torch_device))
+
+        return self._over(examples, compute)
 
     def _over(self, examples: Any, compute: Callable[[list[Example]], Tensor]) -> list[np.ndarray]:
         def run(indices: list[int]) -> list[np.ndarray]:
             batch = [examples[index] for index in indices]
-            counts = [len(targets_of(example)) for example in batch]
+            counts = [np.count_nonzero(example.weights) for example in batch]
             return np.split(compute(batch).float().cpu().numpy(), np.cumsum(counts)[:-1])
 
-        sizes = np.array([example.size(self.layout.head) for example in examples])
+        sizes = np.array([example.num_tokens for example in examples])
         order = np.argsort(-sizes, kind="stable").tolist()
-        batches = (split if self.packed else split_padded)(order, sizes, _BATCH_TOKENS)
+        batches = (group_packed if self.packed else group_padded)(order, sizes, _BATCH_TOKENS)
         with inferring(self.model, self.precision), self.packed.active() if self.packed else nullcontext():
             return in_batches(batches, run, "scoring")

@@ -7,13 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuneline import hardware, launch
-from tuneline.data.examples import Example
-from tuneline.engine.attention import Unpackable
-from tuneline.engine.batch import Layout, all_targets, pack
-from tuneline.engine.forward import PackedModel
-from tuneline.engine.head import pick
-from tuneline.engine.padded import padded_logits
+from tuneline.data.example import Example
+from tuneline.devices import launch
+from tuneline.devices.device import current_device
+from tuneline.engine.layout import Layout
+from tuneline.engine.packing.attention import Unpackable
+from tuneline.engine.packing.batch import pack
+from tuneline.engine.packing.head import selective_log_softmax
+from tuneline.engine.packing.model import PackedModel
+from tuneline.engine.padded import padded_logits, target_ids
 from tuneline.errors import UserError
 
 _LOGITS_KEPT = 20_000
@@ -35,18 +37,20 @@ def checking_precision(model: Any, precision: str) -> str:
 
 def verified(packed: PackedModel, precision: str, sample: Sequence[Example]) -> PackedModel:
     """The start-up check: a packed row against each of its examples alone."""
-    model, layout, device = packed.model.eval(), packed.layout, hardware.device()
-    # On a GPU half precision has a kernel of its own, and that is the one to check.
-    precision = precision if device.type == "cuda" else checking_precision(model, precision)
-    fused = packed.output is not None
-    with torch.no_grad(), hardware.autocast(precision):
-        alone = (
-            (padded_logits(model, [example], layout, device), all_targets([example], device)) for example in sample
-        )
-        expected = torch.cat([pick(*scored) if fused else scored[0] for scored in alone])
+    model, layout, device = packed.model.eval(), packed.layout, current_device()
+    # With flash attention, half precision has a kernel of its own, and that is the one to check.
+    precision = precision if device.has_flash_attention else checking_precision(model, precision)
+    fused = packed.output_layer is not None
+
+    def alone(example: Example) -> Tensor:
+        logits = padded_logits(model, [example], layout, device.torch_device)
+        return selective_log_softmax(logits, target_ids([example], logits.device)) if fused else logits
+
+    with torch.no_grad(), device.autocast(precision):
+        expected, batch = torch.cat(list(map(alone, sample))), pack(sample, layout, device)
         try:
             with packed.active():
-                actual = (packed.log_probs if fused else packed.logits)(pack(sample, layout, device))
+                actual = packed.log_probs(batch) if fused else packed.logits(batch.row)
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, TypeError, ValueError, IndexError, AttributeError) as error:
@@ -62,7 +66,7 @@ def verified(packed: PackedModel, precision: str, sample: Sequence[Example]) -> 
 def fingerprint_logits(model: Any, layout: Layout, sample: Sequence[Example], precision: str) -> dict[str, Any]:
     """An even spread of the model's logits, small enough to keep while the model makes room for its reloaded self."""
     precision = precision if launch.is_sharded() else checking_precision(model, precision)
-    with torch.no_grad(), hardware.autocast(precision):
+    with torch.no_grad(), current_device().autocast(precision):
         logits = padded_logits(model.eval(), sample, layout, next(model.parameters()).device).float()
     spread = (logits - logits.mean(-1, keepdim=True)).flatten()[:: 1 + logits.numel() // _LOGITS_KEPT]
     return {"precision": precision, "values": spread.tolist()}

@@ -1,6 +1,6 @@
 """Scores with bootstrap intervals.
 
-Every metric is a formula of sums over the scored rows, so a resample of the rows is just other weights in those sums.
+Every metric is a formula of sums over the test rows, so a resample of the rows is just other weights in those sums.
 The resamples depend only on the number of rows, which pairs any two scorings of the same rows.
 """
 

@@ -1,4 +1,4 @@
-"""Metrics over scored tokens: sums over all of them, never means of batches."""
+"""Metrics over the tokens in the loss: sums over all of them, never means of batches."""
 
 import math
 from collections.abc import Sequence

@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from tuneline import hardware
-from tuneline.data.examples import Example
-from tuneline.data.passages import encode_texts
-from tuneline.data.shapes import Row
+from tuneline.data.encoding.passages import encode_texts
+from tuneline.data.example import Example
+from tuneline.data.formats.rows import Row
+from tuneline.devices.device import current_device
 from tuneline.errors import UserError, unknown
 from tuneline.inference.inputs import Texts, read_inputs
 from tuneline.inference.scorers import Scorers
 from tuneline.models.describe import head_of, load_config, load_tokenizer, trained_max_length
 from tuneline.models.load import place
-from tuneline.models.locate import Location, locate_model
+from tuneline.models.locate import ModelRef, locate_model
 from tuneline.models.merge import load_merged
 
 Embedder = Callable[[list[Row]], Any]
@@ -54,7 +54,7 @@ def embed(
             raise UserError(f"a similarity matrix takes 1 to {_MOST_COMPARED:,} texts")
         rows = iter(listed)
     embedder = _embedder(
-        locate_model(model, trust_remote_code=trust_remote_code), pooling, hardware.resolve_precision(precision)
+        locate_model(model, trust_remote_code=trust_remote_code), pooling, current_device().resolve_precision(precision)
     )
 
     def stream() -> Iterator[dict[str, Any]]:
@@ -71,31 +71,31 @@ def _unit(vectors: np.ndarray) -> np.ndarray:
     return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(1e-12)
 
 
-def _embedder(location: Location, pooling: str | None, precision: str) -> Embedder:
-    modules = {module["type"].rpartition(".")[2]: module["path"] for module in location.read("modules.json") or []}
-    settings = (modules and location.read("sentence_bert_config.json")) or {}
-    config = load_config(location)
+def _embedder(model_ref: ModelRef, pooling: str | None, precision: str) -> Embedder:
+    modules = {module["type"].rpartition(".")[2]: module["path"] for module in model_ref.read("modules.json") or []}
+    settings = (modules and model_ref.read("sentence_bert_config.json")) or {}
+    config = load_config(model_ref)
     if pooling is None and modules:
-        pooling = _sentence_pooling(location, modules)
+        pooling = _sentence_pooling(model_ref, modules)
         if pooling is None or config.is_encoder_decoder or settings.get("do_lower_case"):
-            return _sentence_transformer(location)
+            return _sentence_transformer(model_ref)
     if config.is_encoder_decoder and config.model_type != "tuneline":
-        raise UserError(f"{location.name} is an encoder-decoder, which has no vector for a text")
+        raise UserError(f"{model_ref.name} is an encoder-decoder, which has no vector for a text")
 
-    tokenizer, head = load_tokenizer(location), head_of(location)
-    max_length = settings.get("max_seq_length") or trained_max_length(location, config, tokenizer)
+    tokenizer, head = load_tokenizer(model_ref), head_of(model_ref)
+    max_length = settings.get("max_seq_length") or trained_max_length(model_ref, config, tokenizer)
     if pooling is None and config.model_type == "tuneline" and head == "sequence":
-        learned = load_merged(location, "sequence", torch.float32).classifier.requires_grad_(False)
+        learned = load_merged(model_ref, "sequence", torch.float32).classifier.requires_grad_(False)
         pool = lambda vectors: learned.pool(torch.from_numpy(vectors)[None])[0].numpy()  # noqa: E731
     else:
         pool = _POOLINGS[
             pooling or ("last" if head == "causal" else "mean" if config.model_type == "tuneline" else "cls")
         ]
-    scorers = Scorers(place(load_merged(location, "bare", torch.float32)), "bare", precision)
+    scorers = Scorers(place(load_merged(model_ref, "bare", torch.float32)), "bare", precision)
 
     def vectors_of(rows: list[Row]) -> np.ndarray:
         sequences = [row.examples[0].input_ids for row in encode_texts(rows, tokenizer, max_length)]
-        examples = [Example(ids, np.zeros(len(ids))) for ids in sequences]
+        examples = [Example.path(ids, 1) for ids in sequences]
         outputs = scorers.suited_to(examples).outputs(examples, lambda vectors, _: vectors)
         pooled = np.stack(list(map(pool, outputs)))
         return _unit(pooled) if "Normalize" in modules else pooled
@@ -103,7 +103,7 @@ def _embedder(location: Location, pooling: str | None, precision: str) -> Embedd
     return vectors_of
 
 
-def _sentence_pooling(location: Location, modules: dict[str, str]) -> str | None:
+def _sentence_pooling(model_ref: ModelRef, modules: dict[str, str]) -> str | None:
     """The pooling of a sentence-transformers model, if that and normalising are all that it adds."""
     if (
         "Pooling" not in modules
@@ -111,9 +111,9 @@ def _sentence_pooling(location: Location, modules: dict[str, str]) -> str | None
         or modules.get("Transformer")
     ):
         return None
-    if (location.read("config_sentence_transformers.json") or {}).get("default_prompt_name"):
+    if (model_ref.read("config_sentence_transformers.json") or {}).get("default_prompt_name"):
         return None
-    settings = location.read(f"{modules['Pooling']}/config.json") or {}
+    settings = model_ref.read(f"{modules['Pooling']}/config.json") or {}
     modes = [
         name.removeprefix("pooling_mode_") for name, on in settings.items() if name.startswith("pooling_mode_") and on
     ]
@@ -121,12 +121,12 @@ def _sentence_pooling(location: Location, modules: dict[str, str]) -> str | None
     return mode if mode in _POOLINGS else _SENTENCE_POOLINGS.get(mode)
 
 
-def _sentence_transformer(location: Location) -> Embedder:
+def _sentence_transformer(model_ref: ModelRef) -> Embedder:
     try:
         from sentence_transformers import SentenceTransformer
     except ImportError:
         raise UserError(
-            f"{location.name} has layers after its pooling: run `pip install sentence-transformers`"
+            f"{model_ref.name} has layers after its pooling: run `pip install sentence-transformers`"
         ) from None
-    model = SentenceTransformer(location.name, device=str(hardware.device()), **location.options)
+    model = SentenceTransformer(model_ref.name, device=str(current_device().torch_device), **model_ref.options)
     return lambda rows: model.encode([row["text"] for row in rows])

@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from tuneline.data.cells import Dropped
-from tuneline.data.examples import chunks
-from tuneline.data.text import tokenize
+from tuneline.data.encoding.store import chunks
+from tuneline.data.encoding.text import tokenize
+from tuneline.data.formats.cells import Dropped
+from tuneline.engine.generation.sampling import SamplingParams
 from tuneline.errors import UserError, blame
+from tuneline.inference.completion import TextGenerator
 from tuneline.inference.inputs import Texts, read_inputs
-from tuneline.inference.writer import Decoding, Writer
 
 
 def generate(
@@ -36,18 +37,19 @@ def generate(
     For a list of prompts, or the file `input`, an iterator of `{"prompt", "completion"}` in their order.
     `as_chat` puts each prompt into the chat template as the user's turn.
     """
-    decoding = Decoding(
-        max_new_tokens, temperature, top_k, top_p, beams, seed, [stop] if isinstance(stop, str) else stop
-    )
+    params = SamplingParams(max_new_tokens, temperature, top_k, top_p, beams)
+    stop = [stop] if isinstance(stop, str) else stop
     rows = read_inputs(prompt, input, column, ("prompt", "text", "instruction"))
-    writer = Writer(model, decoding, quantization, precision, trust_remote_code)
+    generator = TextGenerator(model, params, seed, stop, quantization, precision, trust_remote_code)
 
     def complete(texts: list[str], on_text: Callable[[str], None] | None = None) -> list[str]:
         with blame("the prompt", Dropped):
-            written = [writer.chat.prompt([{"role": "user", "content": text}] if as_chat else text) for text in texts]
+            written = [
+                generator.chat.prompt([{"role": "user", "content": text}] if as_chat else text) for text in texts
+            ]
         # With nothing to go on from, a model starts as it would after the end of another text.
-        prompts = [ids or [writer.tokenizer.eos_token_id] for ids in tokenize(writer.tokenizer, written)]
-        return writer.write(prompts, as_chat, on_text)
+        prompts = [ids or [generator.tokenizer.eos_token_id] for ids in tokenize(generator.tokenizer, written)]
+        return generator.complete(prompts, as_chat, on_text)
 
     def stream() -> Iterator[dict[str, str]]:
         for texts in chunks((row["text"] for row in rows), len):

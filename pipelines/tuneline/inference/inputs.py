@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from tuneline.data import cells
-from tuneline.data.files import column_key, read_rows
-from tuneline.data.places import require
-from tuneline.data.shapes import Row, column_names, find_columns
+from tuneline.data.formats import cells
+from tuneline.data.formats.rows import Row, column_names, find_columns
+from tuneline.data.sources.files import read_rows
+from tuneline.data.sources.refs import require
 from tuneline.errors import UserError, blame
 
 Texts = str | Iterable[str | tuple[str, str]]
@@ -44,7 +44,7 @@ def _rows(path: Path, roles: list[str], mapping: dict[str, str], column: str | N
         found = find_columns(roles, row, mapping)
         main = next((role for role in roles if role in found and role != "text_pair"), None)
         with blame(f"{path}, row {number}"):
-            if main is None or (column and column_key(column) not in row):
+            if main is None or (column and cells.column_key(column) not in row):
                 wanted = column or " or ".join(mapping.get(role, role) for role in roles if role != "text_pair")
                 raise UserError(f"found the columns {', '.join(row)}, but not {wanted}; name one with --column")
             value = row[found[main]]

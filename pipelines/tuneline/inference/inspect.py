@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from tuneline.data.passages import encode_texts
+from tuneline.data.encoding.passages import encode_texts
 from tuneline.errors import UserError
 from tuneline.models.describe import Head, context_length, head_of, load_config, load_tokenizer
 from tuneline.models.load import head_modules, skeleton
-from tuneline.models.locate import Location, locate_model
+from tuneline.models.locate import ModelRef, locate_model
 from tuneline.models.merge import load_merged
 
 _MOST_TOKENS = 512
@@ -32,8 +32,8 @@ def inspect(
     """
     if length is not None and length < 1:
         raise UserError("--length must be at least 1")
-    location = locate_model(model, trust_remote_code=trust_remote_code)
-    config, head = load_config(location), "bare" if bare else head_of(location)
+    model_ref = locate_model(model, trust_remote_code=trust_remote_code)
+    config, head = load_config(model_ref), "bare" if bare else head_of(model_ref)
     shapes = skeleton(config, head, trust_remote_code=trust_remote_code)
     heads = getattr(config.get_text_config(), "num_attention_heads", 0)
     length = length or min(context_length(config) or _MOST_TOKENS, 4096)
@@ -41,7 +41,7 @@ def inspect(
     found["attention_scores"] = {"length": length, "heads": heads, "fp32_bytes_a_layer": 4 * heads * length**2}
     if text is None and pictures is None:
         return found
-    return found | _look(location, head, text, pictures)
+    return found | _look(model_ref, head, text, pictures)
 
 
 def _counts(model: Any) -> dict[str, Any]:
@@ -66,16 +66,16 @@ def _counts(model: Any) -> dict[str, Any]:
     return {"parameters": parts.total(), "parts": dict(parts), "blocks": len(blocks), "in_blocks": dict(in_blocks)}
 
 
-def _look(location: Location, head: Head, text: str | None, pictures: str | Path | None) -> dict[str, Any]:
+def _look(model_ref: ModelRef, head: Head, text: str | None, pictures: str | Path | None) -> dict[str, Any]:
     if not text or text.isspace():
         raise UserError("attention needs a text to look at")
-    tokenizer = load_tokenizer(location)
-    model = load_merged(location, head, torch.float32 if location.notes or head != "causal" else "auto").eval()
+    tokenizer = load_tokenizer(model_ref)
+    model = load_merged(model_ref, head, torch.float32 if model_ref.metadata or head != "causal" else "auto").eval()
     stack = model.get_encoder() if model.config.is_encoder_decoder else model.base_model
     model.set_attn_implementation("eager")  # the only path that keeps its weights
     max_length = min(context_length(model.config) or _MOST_TOKENS, _MOST_TOKENS)
     (encoded,) = encode_texts([{"text": text}], tokenizer, max_length)
-    ids = encoded.examples[0].input_ids
+    ids = encoded.examples[0].input_ids.tolist()
     with torch.no_grad():
         output = stack(input_ids=torch.tensor([ids]), output_attentions=True)
     weights = [layer[0].float() for layer in output.attentions or ()]

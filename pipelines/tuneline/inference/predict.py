@@ -11,15 +11,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from tuneline import hardware
-from tuneline.data import passages
-from tuneline.data.examples import IGNORE, Encoded, Example, chunks
-from tuneline.data.shapes import Row, texts_in
-from tuneline.data.text import prepare
+from tuneline.data.encoding import passages
+from tuneline.data.encoding.store import Encoded, chunks
+from tuneline.data.encoding.text import prepare
+from tuneline.data.example import Example
+from tuneline.data.formats.rows import Row, texts_in
+from tuneline.devices.device import current_device
 from tuneline.errors import UserError
-from tuneline.inference.decoding import translate
 from tuneline.inference.inputs import Texts, read_inputs
 from tuneline.inference.scorers import Scorers
+from tuneline.inference.translate import translate
 from tuneline.models.describe import Head, head_of, load_tokenizer, model_labels, trained_max_length
 from tuneline.models.load import load_for_inference
 from tuneline.models.locate import locate_model
@@ -41,18 +42,18 @@ def predict(
 
     A classifier also takes `(text, text_pair)` tuples. `beams` is for translation.
     """
-    location = locate_model(model, trust_remote_code=trust_remote_code)
-    head = head_of(location)
+    model_ref = locate_model(model, trust_remote_code=trust_remote_code)
+    head = head_of(model_ref)
     if head not in _TASKS:
         instead = "generate" if head == "causal" else "embed"
         raise UserError(f"{model} has no head that predicts; try `tuneline {instead}`")
     if beams != 1 and (head != "seq2seq" or beams < 1):
         raise UserError("--beams is for translation, and at least 1")
     roles, answer = _TASKS[head]
-    rows = read_inputs(texts, input, column, roles, location.notes.get("columns"))
-    tokenizer, precision = load_tokenizer(location), hardware.resolve_precision(precision)
-    loaded = load_for_inference(location, head, precision)
-    max_length = trained_max_length(location, loaded.config, tokenizer)
+    rows = read_inputs(texts, input, column, roles, model_ref.metadata.get("columns"))
+    tokenizer, precision = load_tokenizer(model_ref), current_device().resolve_precision(precision)
+    loaded = load_for_inference(model_ref, head, precision)
+    max_length = trained_max_length(model_ref, loaded.config, tokenizer)
     predictor = _Predictor(loaded, tokenizer, head, precision, max_length, beams)
 
     def stream() -> Iterator[dict[str, Any]]:
@@ -125,10 +126,10 @@ def _masks(predictor: _Predictor, rows: list[Row]) -> list[Row]:
     encoded = []
     for text, row in zip(texts, tokenized, strict=True):
         ids = row.examples[0].input_ids
-        if not 0 < ids.count(tokenizer.mask_token_id) == text.count(tokenizer.mask_token):
+        masked = ids == tokenizer.mask_token_id
+        if not 0 < masked.sum() == text.count(tokenizer.mask_token):
             raise UserError(f"expected a [MASK] within the first {predictor.max_length} tokens of: {text[:80]}")
-        wanted = np.where(np.equal(ids, tokenizer.mask_token_id), 0, IGNORE)
-        encoded.append(Encoded([Example(ids, wanted)], row.truncated))
+        encoded.append(Encoded([Example.path(ids, masked)], row.truncated))
     answers = []
     for row, best in zip(encoded, predictor.top(encoded, _CANDIDATES), strict=True):
         options = [

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tuneline.data.examples import Example
-from tuneline.engine.batch import Layout
+from tuneline.data.example import Example
+from tuneline.engine.layout import Layout
 from tuneline.engine.scorer import Scorer
 from tuneline.models.describe import Head
 

@@ -10,8 +10,8 @@ from huggingface_hub.utils import enable_progress_bars
 import tuneline_models  # noqa: F401  (registers our Transformer with the Auto classes)
 from tuneline import storage
 from tuneline.errors import UserError, blame, unknown
-from tuneline.models.locate import ADAPTER_CONFIG, Location
-from tuneline.recipe.sections import Fresh
+from tuneline.models.locate import ADAPTER_CONFIG, ModelRef
+from tuneline.recipe.sections import FromScratch
 
 Head = Literal["causal", "masked", "sequence", "token", "seq2seq", "bare"]
 AUTO_CLASSES: dict[Head, Any] = {
@@ -47,35 +47,38 @@ transformers.logging.disable_progress_bar()
 enable_progress_bars()
 
 
-def load_config(location: Location) -> Any:
-    location = location.base() or location
-    if (stored := location.read("config.json")) is None:
-        raise UserError(f"{location.name} has no config.json")
+def load_config(model_ref: ModelRef) -> Any:
+    model_ref = model_ref.base() or model_ref
+    if (stored := model_ref.read("config.json")) is None:
+        raise UserError(f"{model_ref.name} has no config.json")
     if (
         "auto_map" in stored
         and stored.get("model_type") not in transformers.CONFIG_MAPPING
-        and not location.trust_remote_code
+        and not model_ref.trust_remote_code
     ):
         raise UserError(
-            f"{location.name} needs code of its own. If you have read and trust it, pass --trust-remote-code."
+            f"{model_ref.name} needs code of its own. If you have read and trust it, pass --trust-remote-code."
         )
-    with blame(location.name, OSError, ValueError, StrictDataclassError):
-        return transformers.AutoConfig.from_pretrained(location.name, **location.options)
+    with blame(model_ref.name, OSError, ValueError, StrictDataclassError):
+        return transformers.AutoConfig.from_pretrained(model_ref.name, **model_ref.options)
 
 
-def load_tokenizer(location: Location) -> Any:
-    if (base := location.base()) and location.read("tokenizer_config.json") is None:
-        location = base
-    with blame(f"{location.name} has no tokenizer that can be loaded", OSError, ValueError, TypeError, ImportError):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(location.name, **location.options)
+def load_tokenizer(model_ref: ModelRef) -> Any:
+    if (base := model_ref.base()) and model_ref.read("tokenizer_config.json") is None:
+        model_ref = base
+    with blame(f"{model_ref.name} has no tokenizer that can be loaded", OSError, ValueError, TypeError, ImportError):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(model_ref.name, **model_ref.options)
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # what transformers makes up when the files are missing
-        raise UserError(f"{location.name} has no tokenizer files; save the model's tokenizer there")
+        raise UserError(f"{model_ref.name} has no tokenizer files; save the model's tokenizer there")
     return tokenizer
 
 
 def tokenizer_digest(tokenizer: Any) -> str:
     """Equal for tokenizers that turn any text into the same ids."""
-    rules = json.loads(tokenizer.backend_tokenizer.to_str()) if tokenizer.is_fast else {"vocab": tokenizer.get_vocab()}
+    if tokenizer.is_fast:
+        rules = json.loads(tokenizer.backend_tokenizer.to_str())
+    else:
+        rules = {"vocab": tokenizer.get_vocab(), "merges": list(getattr(tokenizer, "bpe_ranks", ()))}
     settings = [
         tokenizer.init_kwargs.get(name)
         for name in ("segment_words", "source_prefix", "src_lang", "tgt_lang", "do_lower_case", "normalization")
@@ -83,20 +86,20 @@ def tokenizer_digest(tokenizer: Any) -> str:
     state = [
         type(tokenizer).__name__,
         tokenizer.chat_template,
-        tokenizer.bos_token,
-        tokenizer.eos_token,
+        tokenizer.special_tokens_map,
+        tokenizer.split_special_tokens,
         tokenizer.model_input_names,
         tokenizer.truncation_side,
     ]
     return storage.digest([rules | {"truncation": None, "padding": None}, settings, state])
 
 
-def fresh_config(fresh: Fresh, tokenizer: Any, head: Head) -> Any:
-    if fresh.type not in transformers.CONFIG_MAPPING:
-        raise UserError(unknown("model type", fresh.type, transformers.CONFIG_MAPPING.keys()))
-    blank = transformers.AutoConfig.for_model(fresh.type)
+def scratch_config(spec: FromScratch, tokenizer: Any, head: Head) -> Any:
+    if spec.type not in transformers.CONFIG_MAPPING:
+        raise UserError(unknown("model type", spec.type, transformers.CONFIG_MAPPING.keys()))
+    blank = transformers.AutoConfig.for_model(spec.type)
     valid = [*blank.attribute_map, *(blank.to_dict().keys() - {"model_type", "auto_map", "dtype"})]
-    for key in fresh.config:
+    for key in spec.config:
         if key not in valid or key.startswith("_"):
             raise UserError(f"model.config: {unknown('key', key, sorted(valid))}")
     bos = tokenizer.cls_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
@@ -113,18 +116,18 @@ def fresh_config(fresh: Fresh, tokenizer: Any, head: Head) -> Any:
     if head == "causal" and hasattr(blank, "is_decoder"):
         ids["is_decoder"] = True
     with blame("model.config", ValueError, TypeError, StrictDataclassError):
-        config = transformers.AutoConfig.for_model(fresh.type, **ids | fresh.config)
+        config = transformers.AutoConfig.for_model(spec.type, **ids | spec.config)
     if min(config.vocab_size, getattr(config, "target_vocab_size", None) or config.vocab_size) < len(tokenizer):
         raise UserError(f"model.config: the vocabulary must hold the tokenizer's {len(tokenizer)} tokens")
     return config
 
 
-def head_of(location: Location) -> Head:
+def head_of(model_ref: ModelRef) -> Head:
     """The head that a model was saved with."""
-    if head := location.notes.get("head"):
+    if head := model_ref.metadata.get("head"):
         return head
-    task = (location.read(ADAPTER_CONFIG) or {}).get("task_type")
-    config = load_config(location)
+    task = (model_ref.read(ADAPTER_CONFIG) or {}).get("task_type")
+    config = load_config(model_ref)
     endings: dict[Head, tuple[str, ...]] = {
         "sequence": ("SequenceClassification",),
         "token": ("TokenClassification",),
@@ -158,7 +161,7 @@ def model_labels(config: Any) -> list[str]:
     return [str(config.id2label[index]) for index in range(config.num_labels)]
 
 
-def trained_max_length(location: Location, config: Any, tokenizer: Any) -> int:
+def trained_max_length(model_ref: ModelRef, config: Any, tokenizer: Any) -> int:
     """The length that the model was trained and scored at, if tuneline made it; else all that it takes."""
-    recorded = [settings["max_length"] for settings in location.notes.get("scoring", {}).values()]
+    recorded = [settings["max_length"] for settings in model_ref.metadata.get("scoring", {}).values()]
     return recorded[0] if recorded else min(context_length(config) or 2**20, tokenizer.model_max_length)

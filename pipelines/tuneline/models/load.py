@@ -11,10 +11,10 @@ from safetensors import SafetensorError
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from tuneline import hardware
+from tuneline.devices.device import DTYPES, current_device
 from tuneline.errors import UserError, blame
 from tuneline.models.describe import AUTO_CLASSES, Head, head_of, load_config, model_labels
-from tuneline.models.locate import Location
+from tuneline.models.locate import ModelRef
 from tuneline.models.quantize import import_bitsandbytes, keep_trainable, quantization_config
 
 EARLIER = "earlier"  # peft's name for an adapter that was loaded, beside the "default" one that is trained
@@ -67,7 +67,7 @@ def head_modules(model: Any) -> list[str]:
 
 
 def load_weights(
-    location: Location,
+    model_ref: ModelRef,
     head: Head,
     dtype: Any,
     quantization: str | None = None,
@@ -76,29 +76,29 @@ def load_weights(
     spread: bool = False,
 ) -> Any:
     """A full model. Unless `new_head` allows it, a head that the files lack is refused and not drawn at random."""
-    config = load_config(location)
+    config = load_config(model_ref)
     options: dict[str, Any] = {"config": _with_labels(config, labels), "dtype": dtype, "use_kernels": False}
-    heads = head_modules(skeleton(config, head, labels, location.trust_remote_code))
+    heads = head_modules(skeleton(config, head, labels, model_ref.trust_remote_code))
     if quantization:
         compute = torch.float32 if dtype == "auto" else dtype
         options |= {
             "quantization_config": quantization_config(quantization, compute, heads),
-            "device_map": {"": hardware.device()},
+            "device_map": {"": current_device().torch_device},
         }
-    if spread and hardware.device().type == "cuda":  # over every GPU, and what is left over on the CPU
+    if spread and current_device().spreads_models:  # over every GPU, and what is left over on the CPU
         options["device_map"] = "auto"
-    with blame(location.name, OSError, SafetensorError):
+    with blame(model_ref.name, OSError, SafetensorError):
         model, report = AUTO_CLASSES[head].from_pretrained(
-            location.name, ignore_mismatched_sizes=True, output_loading_info=True, **location.options, **options
+            model_ref.name, ignore_mismatched_sizes=True, output_loading_info=True, **model_ref.options, **options
         )
     drawn = sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
     in_head = [key for key in drawn if set(heads) & set(key.split(".")[:2])]
     if len(in_head) < len(drawn):
         raise UserError(
-            f"{location.name} lacks weights that its config calls for, such as {min({*drawn} - {*in_head})}"
+            f"{model_ref.name} lacks weights that its config calls for, such as {min({*drawn} - {*in_head})}"
         )
     if in_head and not new_head and head != "bare":
-        raise UserError(f"{location.name} has no trained head for {_PURPOSES[head]}")
+        raise UserError(f"{model_ref.name} has no trained head for {_PURPOSES[head]}")
     if labels and list(labels) != model_labels(config):
         _redraw_outputs(model, len(labels))
     keep_trainable(model)
@@ -114,7 +114,7 @@ def _redraw_outputs(model: Any, count: int) -> None:
 
 
 def load_frozen(
-    location: Location,
+    model_ref: ModelRef,
     head: Head,
     precision: str,
     quantization: str | None = None,
@@ -122,20 +122,20 @@ def load_frozen(
     spread: bool = False,
 ) -> Any:
     """A model for inference or to put LoRA on, with its adapter attached if it is one. `labels` allow a new head."""
-    base = location.base()
-    recorded = location.notes.get("quantization") if base else None
+    base = model_ref.base()
+    recorded = model_ref.metadata.get("quantization") if base else None
     if recorded and quantization and recorded != quantization:
-        raise UserError(f"{location.name} was trained on a {recorded} base, so it cannot run on a {quantization} one")
-    half = hardware.DTYPES[precision]
-    dtype = half if load_config(location).dtype == half else torch.float32
-    adapter_has_head = base is not None and head in ("sequence", "token") and head == head_of(location)
+        raise UserError(f"{model_ref.name} was trained on a {recorded} base, so it cannot run on a {quantization} one")
+    half = DTYPES[precision]
+    dtype = half if load_config(model_ref).dtype == half else torch.float32
+    adapter_has_head = base is not None and head in ("sequence", "token") and head == head_of(model_ref)
     model = load_weights(
-        base or location, head, dtype, recorded or quantization, labels, bool(labels) or adapter_has_head, spread
+        base or model_ref, head, dtype, recorded or quantization, labels, bool(labels) or adapter_has_head, spread
     )
-    return attach(model, location) if base else model
+    return attach(model, model_ref) if base else model
 
 
-def attach(model: Any, adapter: Location) -> Any:
+def attach(model: Any, adapter: ModelRef) -> Any:
     from peft import PeftModel
 
     import_bitsandbytes()
@@ -154,17 +154,18 @@ def halve_frozen_layers(model: Any, precision: str) -> None:
     for name, module in model.named_modules():
         plain = type(module) in (nn.Linear, Conv1D) and module is not output and EARLIER not in name.split(".")
         if plain and not any(weight.requires_grad for weight in module.parameters()):
-            module.to(hardware.DTYPES[precision])
+            module.to(DTYPES[precision])
 
 
 def place(model: Any) -> Any:
     placed = getattr(model, "is_quantized", False) or getattr(model, "hf_device_map", None)
-    return model if placed else model.to(hardware.device())
+    return model if placed else model.to(current_device().torch_device)
 
 
 def load_for_inference(
-    location: Location, head: Head, precision: str, quantization: str | None = None, spread: bool = False
+    model_ref: ModelRef, head: Head, precision: str, quantization: str | None = None, spread: bool = False
 ) -> Any:
-    model = load_frozen(location, head, precision, quantization, spread=spread)
+    with current_device().fork_rng():  # peft draws an adapter's weights before it loads them
+        model = load_frozen(model_ref, head, precision, quantization, spread=spread)
     halve_frozen_layers(model, precision)
     return place(model).eval()

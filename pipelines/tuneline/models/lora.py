@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from tuneline.errors import UserError, blame
 from tuneline.models.describe import TASK_TYPES, Head
 from tuneline.models.load import EARLIER, head_modules
-from tuneline.models.locate import Location
+from tuneline.models.locate import ModelRef
 from tuneline.models.quantize import import_bitsandbytes
 from tuneline.recipe.sections import Lora
 
@@ -37,7 +37,7 @@ def add_lora(model: Any, lora: Lora, head: Head) -> Any:
     from peft import LoraConfig, PeftModel, get_peft_model
 
     import_bitsandbytes()
-    settings = lora.given()
+    settings = lora.model_dump()
     if head in ("sequence", "token"):
         settings["modules_to_save"] = [*(lora.modules_to_save or []), *head_modules(model)]
     elif lora.target_modules == "all-linear":
@@ -65,7 +65,7 @@ def activate(model: Any, trained: Collection[str]) -> None:
         weight.requires_grad_(name in trained)
 
 
-def save_adapter(model: Any, weights: Weights, base: Location, folder: Path) -> None:
+def save_adapter(model: Any, weights: Weights, base: ModelRef, folder: Path) -> None:
     """`weights` is the model's state dict, gathered whole if the model is sharded."""
     from peft import get_peft_model_state_dict
 

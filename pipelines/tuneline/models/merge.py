@@ -10,11 +10,11 @@ from transformers.pytorch_utils import Conv1D
 
 from tuneline.models.describe import Head, head_of, load_config, load_tokenizer
 from tuneline.models.load import attach, load_weights
-from tuneline.models.locate import Location, write_notes
+from tuneline.models.locate import ModelRef, write_metadata
 from tuneline.models.quantize import dequantized
 
 
-def fold(adapted: Any, quantized: Any = None) -> Any:
+def merge_adapter(adapted: Any, quantized: Any = None) -> Any:
     """The plain model inside a PEFT model, with the adapter added in fp32.
 
     An adapter trained on a quantized base corrects those rounded weights, not the stored ones. `quantized` is that
@@ -57,15 +57,15 @@ def _untie_if_changed(model: Any) -> None:
         model.config.tie_word_embeddings = False
 
 
-def load_merged(location: Location, head: Head, dtype: Any, labels: Sequence[str] = (), new_head: bool = False) -> Any:
+def load_merged(model_ref: ModelRef, head: Head, dtype: Any, labels: Sequence[str] = (), new_head: bool = False) -> Any:
     """Any model as a plain one on the CPU. An adapter is added in, and its head exchanged if another is wanted."""
-    base = location.base()
+    base = model_ref.base()
     if base is None:
-        return load_weights(location, head, dtype, labels=labels, new_head=new_head)
-    own_head, quantization = head_of(location), location.notes.get("quantization")
+        return load_weights(model_ref, head, dtype, labels=labels, new_head=new_head)
+    own_head, quantization = head_of(model_ref), model_ref.metadata.get("quantization")
     classifier = own_head in ("sequence", "token")  # the adapter brings that head with it
     quantized = load_weights(base, own_head, "auto", quantization, new_head=classifier) if quantization else None
-    merged = fold(attach(load_weights(base, own_head, dtype, new_head=classifier), location), quantized)
+    merged = merge_adapter(attach(load_weights(base, own_head, dtype, new_head=classifier), model_ref), quantized)
     if head == own_head and not labels:
         return merged
     model = load_weights(base, head, dtype, labels=labels, new_head=new_head)
@@ -73,7 +73,7 @@ def load_merged(location: Location, head: Head, dtype: Any, labels: Sequence[str
     return model
 
 
-def save_merged(adapter: Location, folder: Path, dtype: torch.dtype | None = None) -> None:
+def save_merged(adapter: ModelRef, folder: Path, dtype: torch.dtype | None = None) -> None:
     """A whole model folder, by default in the base's stored dtype."""
     head, stored = head_of(adapter), load_config(adapter).dtype or torch.float32
     dtype = dtype or stored
@@ -81,9 +81,9 @@ def save_merged(adapter: Location, folder: Path, dtype: torch.dtype | None = Non
     model = load_merged(adapter, head, max(dtype, stored, key=lambda option: option.itemsize))
     model.to(dtype).save_pretrained(folder, max_shard_size="2GB")
     load_tokenizer(adapter).save_pretrained(folder)
-    write_notes(
+    write_metadata(
         folder,
         None,
         head=head,
-        **{key: adapter.notes[key] for key in ("start", "scoring", "columns") if key in adapter.notes},
+        **{key: adapter.metadata[key] for key in ("start", "scoring", "columns") if key in adapter.metadata},
     )

@@ -11,7 +11,7 @@ from huggingface_hub import EvalResult, ModelCardData
 from tuneline import storage
 from tuneline.evaluation.verdicts import number
 from tuneline.models.describe import AUTO_CLASSES
-from tuneline.models.locate import ADAPTER_CONFIG, Location
+from tuneline.models.locate import ADAPTER_CONFIG, ModelRef
 from tuneline.models.quantize import SETTINGS
 from tuneline.publish import LOCAL_MODEL
 from tuneline.publish.licences import languages_of, licence_of
@@ -27,9 +27,9 @@ _TASKS = {
 
 
 def write_card(folder: Path, lineage: dict[str, Any]) -> None:
-    recipe, model = lineage["recipe"], Location(str(folder))
+    recipe, model = lineage["recipe"], ModelRef(str(folder))
     *_, name = stages = recipe["stages"]
-    result, task = lineage["results"][name], _TASKS.get(model.notes.get("head", ""))
+    result, task = lineage["results"][name], _TASKS.get(model.metadata.get("head", ""))
     adapter = model.read(ADAPTER_CONFIG)
     sources = list(dict.fromkeys(source for stage in stages.values() for source in _sources(stage)))
     datasets = list(filter(_on_hub, sources))
@@ -127,7 +127,7 @@ def _results(lineage: dict[str, Any]) -> list[str]:
     return ["## Held-out results", _table(header, rows)] if rows else []
 
 
-def _usage(model: Location, task: str | None) -> str:
+def _usage(model: ModelRef, task: str | None) -> str:
     """A snippet for stock transformers."""
     settings = model.read("tokenizer_config.json") or {}
     config = (model.base() or model).read("config.json") or {}
@@ -146,11 +146,13 @@ def _usage(model: Location, task: str | None) -> str:
         return "\n".join([*lines, f"print(tokenizer.tokenize({text}))"])
 
     options = trust
-    if quantization := model.notes.get("quantization"):
+    if quantization := model.metadata.get("quantization"):
         arguments = ", ".join(f"{name}={value!r}" for name, value in SETTINGS[quantization].items())
         lines.append(f"quantized = transformers.BitsAndBytesConfig({arguments})  # the base that it was trained on")
         options += ", quantization_config=quantized"
-    lines.append(f"model = transformers.{AUTO_CLASSES[model.notes['head']].__name__}.from_pretrained(MODEL{options})")
+    lines.append(
+        f"model = transformers.{AUTO_CLASSES[model.metadata['head']].__name__}.from_pretrained(MODEL{options})"
+    )
     if task == "text-generation":
         lines += [
             'messages = [{"role": "user", "content": "What makes a good morning?"}]',

@@ -15,7 +15,7 @@ from huggingface_hub.utils import validate_repo_id
 from tuneline import storage
 from tuneline.console import say
 from tuneline.errors import UserError, blame
-from tuneline.models.locate import LOCK, NOTES, Location, pin_model
+from tuneline.models.locate import LOCK, METADATA, ModelRef, pin_model
 from tuneline.publish import LOCAL_MODEL
 from tuneline.recipe import documents
 
@@ -25,7 +25,7 @@ _TOKENIZER_FILES = (
     *("tokenizer.model", "spiece.model", "spm.model", "sentencepiece.bpe.model", "additional_chat_templates/*.jinja"),
 )
 _ALLOWED = (
-    *("config.json", "generation_config.json", "adapter_config.json", "README.md", NOTES, LOCK),
+    *("config.json", "generation_config.json", "adapter_config.json", "README.md", METADATA, LOCK),
     *("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json", "adapter_model.safetensors"),
     *_TOKENIZER_FILES,
 )
@@ -54,7 +54,7 @@ def push(stage_dir: str | Path, repo_id: str, public: bool = False, trust_remote
     return f"{api.endpoint}/{repo_id}"
 
 
-def _loadable_anywhere(model: Location, scratch: Path) -> Path:
+def _loadable_anywhere(model: ModelRef, scratch: Path) -> Path:
     """The model's folder; or for an adapter whose base is only on this machine, a folder with the two merged."""
     assert model.folder
     base = model.base()
@@ -71,20 +71,20 @@ def _loadable_anywhere(model: Location, scratch: Path) -> Path:
 
 
 def _contents(folder: Path, repo_id: str) -> dict[str, Path | bytes]:
-    model = Location(str(folder))
+    model = ModelRef(str(folder))
     paths = [path for pattern in _ALLOWED for path in folder.glob(pattern)] + _own_code(model, folder)
     files: dict[str, Path | bytes] = {path.relative_to(folder).as_posix(): path for path in paths}
-    notes = model.notes
-    if Path((notes.get("start") or {}).get("name", "")).is_absolute():
-        notes["start"] = None
-    files[NOTES] = json.dumps(notes, indent=1).encode()
+    metadata = model.metadata
+    if Path((metadata.get("start") or {}).get("name", "")).is_absolute():
+        metadata["start"] = None
+    files[METADATA] = json.dumps(metadata, indent=1).encode()
     if "README.md" in files:
         card = (folder / "README.md").read_bytes()
         files["README.md"] = card.replace(LOCAL_MODEL.encode(), f'MODEL = "{repo_id}"'.encode())
     return files
 
 
-def _own_code(model: Location, folder: Path) -> list[Path]:
+def _own_code(model: ModelRef, folder: Path) -> list[Path]:
     """The modules that the configuration names and those that they import, but no other script that lies there."""
     maps = [(model.read(name) or {}).get("auto_map", {}) for name in ("config.json", "tokenizer_config.json")]
     named = json.dumps(maps)

@@ -6,16 +6,17 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import BeforeValidator, Discriminator, Field, PositiveFloat, PositiveInt, Tag, model_validator
 
 from tuneline.errors import unknown
-from tuneline.recipe.sections import Data, Fresh, Lora, Section, Seed, Train, as_list
+from tuneline.recipe.sections import Affects, Data, FromScratch, Lora, Section, Seed, Train, as_list
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 Quantization = Literal["4bit", "8bit"]
+ClassWeights = Literal["balanced"] | dict[str, PositiveFloat]
 Sources = Annotated[
     list[Data], BeforeValidator(as_list, json_schema_input_type=str | Data | list[str | Data]), Field(min_length=1)
 ]
 Model = Annotated[
-    Annotated[str, Tag("(name)")] | Annotated[Fresh, Tag("(fresh)")],
-    Discriminator(lambda model: "(fresh)" if isinstance(model, dict | Fresh) else "(name)"),
+    Annotated[str, Tag("(name)")] | Annotated[FromScratch, Tag("(fresh)")],
+    Discriminator(lambda model: "(fresh)" if isinstance(model, dict | FromScratch) else "(name)"),
 ]
 STAGE_PREFIX = "stage:"
 
@@ -24,28 +25,28 @@ class Trained(Section):
     """What every stage that trains a model has."""
 
     kind: str
-    model: Model
+    model: Annotated[Model, Affects.TRAINING]  # its tokenizer counts by its contents, as the data do
     """A Hub id, a folder, `stage:NAME` or fresh weights."""
-    revision: str | None = None
+    revision: Annotated[str | None, Affects.NOTHING] = None
     """The branch, tag or commit of a Hub `model`, or of fresh weights' Hub tokenizer."""
-    data: Sources
+    data: Annotated[Sources, Affects.TRAINING]
     max_length: Annotated[int, Field(ge=4)] | None = None
     """The most tokens in an example. Default: what the model takes, up to 1,024."""
-    train: Train = Train()
-    lora: Lora | None = None
-    quantization: Quantization | None = None
-    precision: Precision = "auto"
-    engine: str = "auto"
-    global_batch_size: PositiveInt | None = None
+    train: Annotated[Train, Affects.TRAINING] = Train()
+    lora: Annotated[Lora | None, Affects.TRAINING] = None
+    quantization: Annotated[Quantization | None, Affects.TRAINING] = None
+    precision: Annotated[Precision, Affects.TRAINING] = "auto"
+    engine: Annotated[str, Affects.TRAINING] = "auto"
+    global_batch_size: Annotated[PositiveInt | None, Affects.TRAINING] = None
     """Examples in a step, on any number of devices. Default: batch size x accumulation x processes."""
-    micro_batch_tokens: PositiveInt | None = None
-    """The most tokens in one pass of the packed engine. Default: what fits in memory."""
+    micro_batch_tokens: Annotated[PositiveInt | None, Affects.TRAINING] = None
+    """The most tokens in one micro-batch of the packed engine. Default: what fits in memory."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.quantization and not self.lora:
             raise ValueError("quantized weights cannot be trained: add `lora`")
-        if self.lora and isinstance(self.model, Fresh):
+        if self.lora and isinstance(self.model, FromScratch):
             raise ValueError("`lora` would leave fresh weights frozen at random: remove it")
         if self.engine == "packed" and self.train.neftune_noise_alpha:
             raise ValueError("`neftune_noise_alpha` depends on the padded length, so it needs a stock engine")
@@ -57,8 +58,8 @@ class Trained(Section):
 class Chat(Trained):
     """A stage that trains a causal language model."""
 
-    engine: Literal["auto", "packed", "trl"] = "auto"
-    prompts: list[str] = []
+    engine: Annotated[Literal["auto", "packed", "trl"], Affects.TRAINING] = "auto"
+    prompts: Annotated[list[str], Affects.NOTHING] = []
     """Questions to answer before and after training."""
 
 
@@ -74,9 +75,9 @@ class Dpo(Chat):
     refused = {"label_smoothing": "neither the sigmoid nor the IPO loss uses it"}
 
     kind: Literal["dpo"]
-    beta: PositiveFloat = 0.1
+    beta: Annotated[PositiveFloat, Affects.TRAINING] = 0.1
     """How strongly the model is held to its starting point."""
-    loss_type: Literal["sigmoid", "ipo"] = "sigmoid"
+    loss_type: Annotated[Literal["sigmoid", "ipo"], Affects.TRAINING] = "sigmoid"
 
     @model_validator(mode="after")
     def _no_smoothing(self) -> Self:
@@ -88,7 +89,7 @@ class Dpo(Chat):
 class Supervised(Trained):
     """A stage whose stock engine is the plain `Trainer`."""
 
-    engine: Literal["auto", "packed", "trainer"] = "auto"
+    engine: Annotated[Literal["auto", "packed", "trainer"], Affects.TRAINING] = "auto"
     segment_words: bool | None = None
     """Join the syllables of Vietnamese words with pyvi. Default: as the model expects."""
 
@@ -97,7 +98,7 @@ class Mlm(Supervised):
     """Masked language modelling."""
 
     kind: Literal["mlm"]
-    mlm_probability: Annotated[float, Field(gt=0, le=1)] = 0.15
+    mlm_probability: Annotated[float, Field(gt=0, le=1), Affects.TRAINING] = 0.15
     """The share of tokens to predict."""
 
 
@@ -105,7 +106,7 @@ class Classification(Supervised):
     """One label for a text or a pair of texts."""
 
     kind: Literal["classification"]
-    class_weights: Literal["balanced"] | dict[str, PositiveFloat] | None = Field(None, union_mode="left_to_right")
+    class_weights: Annotated[ClassWeights | None, Affects.TRAINING] = Field(None, union_mode="left_to_right")
     """`balanced`, or label: weight."""
 
     @model_validator(mode="after")
@@ -147,8 +148,8 @@ class Merge(Section):
 
     kind: Literal["merge"]
     model: str
-    revision: str | None = None
-    precision: Precision = "auto"
+    revision: Annotated[str | None, Affects.NOTHING] = None
+    precision: Annotated[Precision, Affects.TRAINING] = "auto"
     """The dtype to save in. Default: the base model's."""
 
 
@@ -166,7 +167,7 @@ def starts_from(stage: Stage | Trained) -> str | None:
     """The model that a stage starts from; with fresh weights, the one whose tokenizer it takes."""
     if isinstance(stage, Tokenizer):
         return None
-    return stage.model.tokenizer if isinstance(stage.model, Fresh) else stage.model
+    return stage.model.tokenizer if isinstance(stage.model, FromScratch) else stage.model
 
 
 def upstream(stage: Stage | Trained) -> str | None:
@@ -213,7 +214,7 @@ class Recipe(Section):
 
 
 def _mismatch(stage: Stage, source: Stage) -> str | None:
-    if isinstance(stage, Trained) and isinstance(stage.model, Fresh):
+    if isinstance(stage, Trained) and isinstance(stage.model, FromScratch):
         return None
     if isinstance(source, Tokenizer):
         return "has no weights; write `model: {type: ..., tokenizer: stage:NAME}`"

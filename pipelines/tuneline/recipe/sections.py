@@ -1,5 +1,6 @@
-"""The blocks that stages share: `data`, `train`, `lora` and a model with fresh weights."""
+"""The blocks that stages share: `data`, `train`, `lora` and a model to train from scratch."""
 
+from enum import IntEnum
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import (
@@ -24,6 +25,14 @@ def as_list(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
+class Affects(IntEnum):
+    """The earliest thing that a setting can change, as a mark in its annotation. Unmarked, that is the tokens."""
+
+    NOTHING = 0  # of the model and its scores
+    TRAINING = 1
+    TOKENS = 2
+
+
 class Section(BaseModel):
     """A mapping in a recipe. It refuses the keys it does not know, so that no setting is ever ignored."""
 
@@ -40,6 +49,16 @@ class Section(BaseModel):
                 raise ValueError(unknown("key", key, cls.model_fields))
         return fields
 
+    def settings(self, affecting: Affects) -> dict[str, Any]:
+        """The value in force of each field that can change the tokens, or the training too. Defaults are among them."""
+        settings = {}
+        for name, value in self.model_dump(mode="json").items():
+            marks = [mark for mark in type(self).model_fields[name].metadata if isinstance(mark, Affects)]
+            if min(marks, default=Affects.TOKENS) >= affecting:
+                inner = getattr(self, name)
+                settings[name] = inner.settings(affecting) if isinstance(inner, Section) else value
+        return settings
+
     def given(self) -> dict[str, Any]:
         """The fields that the recipe sets."""
         return self.model_dump(mode="json", exclude_unset=True)
@@ -51,7 +70,7 @@ class Data(Section):
     source: Annotated[list[str], BeforeValidator(as_list, json_schema_input_type=str | list[str]), Field(min_length=1)]
     """A Hub id, a folder, a file or `sample:NAME`; a list mixes them."""
     eval_source: str | None = None
-    """Where the scored rows come from, if not from `source`."""
+    """Where the test rows come from, if not from `source`."""
     name: str | None = None
     """The configuration of a Hub data set, or a subfolder of a folder."""
     revision: str | dict[str, str] | None = None
@@ -73,7 +92,7 @@ class Data(Section):
         return {"source": fields} if isinstance(fields, str) else fields
 
 
-class Fresh(Section):
+class FromScratch(Section):
     """A model with newly drawn weights."""
 
     type: str
@@ -152,12 +171,12 @@ class Train(Section):
     torch_compile: bool | None = None
     tf32: bool | None = None
     full_determinism: bool = False
-    seed: Seed | None = None
+    seed: Annotated[Seed | None, Affects.NOTHING] = None  # counted as the stage's seed
     data_seed: Seed | None = None
     train_sampling_strategy: Literal["random", "sequential"] = "random"
     dataloader_drop_last: bool = False
-    ddp_find_unused_parameters: bool | None = None
-    ddp_bucket_cap_mb: NonNegativeInt | None = None
-    logging_steps: PositiveFloat | None = None
-    save_steps: PositiveFloat | None = None
-    save_total_limit: PositiveInt = 1
+    ddp_find_unused_parameters: Annotated[bool | None, Affects.NOTHING] = None
+    ddp_bucket_cap_mb: Annotated[NonNegativeInt | None, Affects.NOTHING] = None
+    logging_steps: Annotated[PositiveFloat | None, Affects.NOTHING] = None
+    save_steps: Annotated[PositiveFloat | None, Affects.NOTHING] = None
+    save_total_limit: Annotated[PositiveInt, Affects.NOTHING] = 1

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from tuneline import stages
-from tuneline.data.places import SourcePlaces
+from tuneline.data.sources.refs import DataRefs
 from tuneline.errors import UserError
-from tuneline.models.locate import Location, locate_model
+from tuneline.models.locate import ModelRef, locate_model
 from tuneline.recipe.load import anchor, build_recipe
 from tuneline.recipe.schema import Trained
 
@@ -28,33 +28,33 @@ def evaluate(
     """
     if kind in ("tokenizer", "merge"):
         raise UserError(f"a {kind} stage has no metrics")
-    location = locate_model(model, trust_remote_code=trust_remote_code)
-    remembered = location.notes.get("scoring", {})
-    stage = {"kind": kind, "model": location.name, "data": anchor(data, Path.cwd())} | remembered.get(kind, {})
-    document = {"name": "evaluate", "stages": {"evaluate": stage}}
+    model_ref = locate_model(model, trust_remote_code=trust_remote_code)
+    remembered = model_ref.metadata.get("scoring", {})
+    settings = {"kind": kind, "model": model_ref.name, "data": anchor(data, Path.cwd())} | remembered.get(kind, {})
+    document = {"name": "evaluate", "stages": {"evaluate": settings}}
     spec = build_recipe(document, Path.cwd(), [f"evaluate.{override}" for override in overrides]).stages["evaluate"]
     assert isinstance(spec, Trained)
 
     from tuneline.models.load import load_for_inference
 
-    trained_on = location.notes.get("columns", {}) if kind in remembered else {}
-    sources = [replace(SourcePlaces.of(entry), trained_on=trained_on) for entry in spec.data]
+    trained_on = model_ref.metadata.get("columns", {}) if kind in remembered else {}
+    sources = [replace(DataRefs.of(entry), trained_on=trained_on) for entry in spec.data]
     seed = 42 if spec.train.seed is None else spec.train.seed
-    scored: Any = stages.create(
-        stages.Job(spec, seed, sources, location, trust_remote_code=trust_remote_code, scoring_only=True)
+    stage: Any = stages.create(
+        stages.Job(spec, seed, sources, model_ref, trust_remote_code=trust_remote_code, scoring_only=True)
     )
 
-    def scorer(of: Location) -> Any:
-        return scored.scorer(load_for_inference(of, scored.head, scored.precision, spec.quantization))
+    def scorer(of: ModelRef) -> Any:
+        return stage.scorer(load_for_inference(of, stage.head, stage.precision, spec.quantization))
 
-    if not hasattr(scored, "reference_scores"):
-        return scored.score(scorer(location), None).values
+    if not stage.relative_metrics:
+        return stage.score(scorer(model_ref), None).values
     start = None
     if reference is not None:
         start = locate_model(reference, trust_remote_code=trust_remote_code)
-    elif kind in remembered and location.notes["start"]:  # `push` leaves out a start that is only on this machine
-        start = location.find(**location.notes["start"])
-    before = start and scored.reference_scores(scorer(start))
-    values = scored.score(scorer(location), before).values
+    elif kind in remembered and model_ref.metadata["start"]:  # `push` leaves out a start that is only on this machine
+        start = model_ref.find(**model_ref.metadata["start"])
+    before = start and stage.completion_scores(scorer(start))
+    values = stage.score(scorer(model_ref), before).values
     # Against itself a model would score ln 2 and a tie, whatever it has learned.
-    return {name: value for name, value in values.items() if start or name not in ("loss", "preference_accuracy")}
+    return {name: value for name, value in values.items() if start or name not in stage.relative_metrics}

@@ -10,8 +10,11 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from tuneline import processes, storage
+from tuneline import integrity, storage
+from tuneline.devices import processes
 from tuneline.errors import UserError
+from tuneline.models.locate import find_damage
+from tuneline.stages import Paths
 
 
 @dataclass(frozen=True)
@@ -40,8 +43,17 @@ class StageFolder:
         return storage.read_json(self.path / "metrics.json")
 
     @property
-    def finished(self) -> bool:
-        return self.model.is_dir() and (self.path / "metrics.json").exists()
+    def while_running(self) -> Paths:
+        return Paths(self.partial_model, self.checkpoints, self.path / "events.jsonl")
+
+    def damage(self) -> str | None:
+        """What keeps this from being a whole result, in words."""
+        for part in (self.model, self.path / "metrics.json"):
+            if not part.exists():
+                return f"{part.name} is missing"
+        if damage := integrity.file_damage(self.path / "metrics.json"):
+            return damage
+        return find_damage(self.model, has_weights=self.metrics["kind"] != "tokenizer")
 
     def with_earlier(self) -> list["StageFolder"]:
         """This folder, then those that were set aside from it: NAME.1, NAME.2 and so on."""
@@ -53,7 +65,7 @@ class StageFolder:
             return None
         if not any(path.exists() for path in (self.model, self.partial_model, *self.checkpoints.glob("checkpoint-*"))):
             shutil.rmtree(self.checkpoints, ignore_errors=True)
-            for file in (*self.path.glob(".*.partial"), self.path / "stage.json"):
+            for file in (*self.path.glob(".*.partial"), self.path / "stage.json", self.while_running.events):
                 file.unlink(missing_ok=True)
             if not any(self.path.iterdir()):
                 self.path.rmdir()
@@ -66,8 +78,11 @@ class StageFolder:
         storage.write_json(self.path / "stage.json", {"format": storage.FORMAT} | record)
         self.checkpoints.mkdir(exist_ok=True)
 
-    def finish(self, metrics: dict[str, Any]) -> None:
+    def write_metrics(self, metrics: dict[str, Any]) -> None:
         storage.write_json(self.path / "metrics.json", metrics)
+
+    def finish(self, metrics: dict[str, Any]) -> None:
+        self.write_metrics(metrics)
         storage.commit(self.partial_model, self.model)
         self.tidy()
 

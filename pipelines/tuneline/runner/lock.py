@@ -12,7 +12,7 @@ from tuneline.models.locate import LOCK
 from tuneline.recipe import documents
 from tuneline.recipe.load import map_places
 from tuneline.recipe.schema import STAGE_PREFIX, Recipe, upstream
-from tuneline.runner.survey import Prospect
+from tuneline.runner.resolve import StagePlan
 
 _RECORDED: tuple[str, ...] = ("engine", "precision", "hardware", "versions", "before", "intervals")
 _LIBRARIES = (
@@ -33,36 +33,35 @@ _LIBRARIES = (
 
 
 def versions() -> dict[str, str]:
-    found = {"python": python_version()}
+    installed = {"python": python_version()}
     for library in _LIBRARIES:
         with suppress(PackageNotFoundError):
-            found[library] = version(library)
-    return found
+            installed[library] = version(library)
+    return installed
 
 
-def inputs_of(found: Prospect) -> dict[str, Any]:
+def inputs_of(plan: StagePlan) -> dict[str, Any]:
     """The contents of what a stage takes from outside the run."""
-    start = found.job.location
-    model = {"model": start.digest()} if start and not upstream(found.job.spec) else {}
-    return model | {"data": [place.digest for source in found.job.sources for place in source.places]}
+    model = {"model": plan.job.model_digest} if plan.job.model_ref and not upstream(plan.job.spec) else {}
+    return model | {"data": [ref.digest for source in plan.job.sources for ref in source.refs]}
 
 
-def build_lock(recipe: Recipe, done: Mapping[str, Prospect], metrics: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
+def build_lock(recipe: Recipe, done: Mapping[str, StagePlan], metrics: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
     """The lock of the finished stages. Its recipe has every default written out and every Hub revision pinned."""
     resolved, results = {}, {}
-    for name, found in done.items():
-        result, spec = metrics[name], found.job.spec.model_dump(mode="json", exclude_none=True)
-        if found.job.location and found.job.location.revision:
-            spec["revision"] = found.job.location.revision
+    for name, plan in done.items():
+        result, spec = metrics[name], plan.job.spec.model_dump(mode="json")
+        if plan.job.model_ref and plan.job.model_ref.revision:
+            spec["revision"] = plan.job.model_ref.revision
         if result["global_batch_size"]:
             spec["global_batch_size"] = result["global_batch_size"]
-        for data, source in zip(spec.get("data", []), found.job.sources, strict=True):
-            data["revision"] = {place.source: place.revision for place in source.places if place.revision}
+        for data, source in zip(spec.get("data", []), plan.job.sources, strict=True):
+            data["revision"] = {ref.source: ref.revision for ref in source.refs if ref.revision}
         resolved[name] = spec
         kept = {key: result[key] for key in _RECORDED if key in result}
         if "baseline" in result:
             kept["baseline"] = {key: result["baseline"][key] for key in ("name", "metrics")}
-        results[name] = {"inputs": inputs_of(found), "metrics": result["after"]} | kept
+        results[name] = {"inputs": inputs_of(plan), "metrics": result["after"]} | kept
     head = recipe.model_dump(exclude={"stages"})
     return {"format": storage.FORMAT, "recipe": head | {"stages": resolved}, "results": results}
 

@@ -9,7 +9,8 @@ from tuneline import stages
 from tuneline.errors import blame
 from tuneline.recipe.load import load_recipe
 from tuneline.recipe.schema import Recipe, upstream
-from tuneline.runner.survey import Prospect, survey
+from tuneline.runner.resolve import StagePlan, resolve_stages
+from tuneline.runner.summary import require_no_foreign_files
 
 
 def plan(
@@ -18,14 +19,15 @@ def plan(
     """What `run` would do with the same arguments. No weights are loaded and the run folder is not touched."""
     loaded = load_recipe(recipe, overrides)
     folder = run_folder(loaded, out)
-    prospects = survey(loaded, folder, trust_remote_code)
-    outlooks = check(prospects, everything=True)
+    plans = resolve_stages(loaded, folder, trust_remote_code)
+    require_no_foreign_files(folder)
+    estimates = check(plans, everything=True)
     return {
         "name": loaded.name,
         "out": str(folder),
         "stages": {
-            name: {"kind": found.job.spec.kind, "action": found.action, "reason": found.reason} | outlooks[name]
-            for name, found in prospects.items()
+            name: {"kind": planned.job.spec.kind, "action": planned.action, "reason": planned.reason} | estimates[name]
+            for name, planned in plans.items()
         },
     }
 
@@ -34,14 +36,14 @@ def run_folder(recipe: Recipe, out: str | Path | None) -> Path:
     return (Path("runs") / recipe.name if out is None else Path(out).expanduser()).resolve()
 
 
-def check(prospects: dict[str, Prospect], everything: bool = False) -> dict[str, dict[str, Any]]:
+def check(plans: dict[str, StagePlan], everything: bool = False) -> dict[str, dict[str, Any]]:
     """Prepare the data and build the shapes of each stage that has work to do. The run finds that data in the cache."""
     created: dict[str, stages.Stage] = {}
-    outlooks = {}
-    for name, found in prospects.items():
-        if everything or found.action != "reuse":
-            pending = None if found.job.location else created.get(upstream(found.job.spec) or "")
+    estimates = {}
+    for name, planned in plans.items():
+        if everything or planned.action != "reuse":
+            pending = None if planned.job.model_ref else created.get(upstream(planned.job.spec) or "")
             with blame(name):
-                created[name] = stages.create(replace(found.job, pending=pending))
-                outlooks[name] = created[name].plan()
-    return outlooks
+                created[name] = stages.create(replace(planned.job, pending=pending))
+                estimates[name] = created[name].plan()
+    return estimates

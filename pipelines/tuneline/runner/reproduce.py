@@ -7,14 +7,18 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from tuneline import processes, storage
+from tuneline import storage
+from tuneline.devices import processes
 from tuneline.errors import UserError, blame
 from tuneline.models.locate import LOCK
 from tuneline.recipe import documents
 from tuneline.recipe.load import build_recipe, validated
+from tuneline.recipe.released import with_implied_keys
+from tuneline.recipe.schema import Recipe
+from tuneline.runner.fingerprint import dotted
 from tuneline.runner.lock import inputs_of
+from tuneline.runner.resolve import resolve_stages
 from tuneline.runner.run import Run, run_recipe
-from tuneline.runner.survey import survey
 
 _EXACT, _LEAST = 1e-6, 1e-3
 
@@ -51,7 +55,7 @@ class Comparison:
 @dataclass(frozen=True)
 class Reproduction:
     run: Run
-    differences: list[str]  # in hardware, versions, engine and precision
+    differences: list[str]  # what `overrides` changed; then hardware, versions, engine and precision
     comparisons: list[Comparison]
 
     @property
@@ -70,16 +74,16 @@ def reproduce(
         if "results" not in document:
             raise UserError(f"this is not a lock file; a run writes one as {LOCK}")
         recorded = validated(_Lock, storage.readable(document))
-        recipe = build_recipe(recorded.recipe, path.parent, overrides)
+        as_locked, recipe = (build_recipe(_in_full(recorded.recipe), path.parent, sets) for sets in ((), overrides))
         if recipe.stages.keys() != recorded.results.keys():
             raise UserError("its recipe and its results do not have the same stages")
     if folder == path.parent:
         raise UserError("--out is the lock's own run folder, whose results would only be compared with themselves")
 
-    for name, found in processes.once(lambda: survey(recipe, folder, trust_remote_code)).items():
-        now, then = inputs_of(found), recorded.results[name].inputs
-        places = [place.source for source in found.job.sources for place in source.places]
-        for source, digest in zip(places, now["data"], strict=True):
+    for name, plan in processes.once(lambda: resolve_stages(recipe, folder, trust_remote_code)).items():
+        now, then = inputs_of(plan), recorded.results[name].inputs
+        names = [ref.source for source in plan.job.sources for ref in source.refs]
+        for source, digest in zip(names, now["data"], strict=True):
             if digest not in then.get("data", []):
                 raise UserError(f"{name}: the data in {source} has changed since the lock was written")
         if now != then:
@@ -104,13 +108,28 @@ def reproduce(
         for name, result in recorded.results.items()
         for metric, value in result.metrics.items()
     ]
-    return Reproduction(
-        repeated, list(dict.fromkeys(line for lines in differences.values() for line in lines)), comparisons
-    )
+    environment = dict.fromkeys(line for lines in differences.values() for line in lines)
+    return Reproduction(repeated, [*_overridden(as_locked, recipe), *environment], comparisons)
+
+
+def _in_full(recipe: dict[str, Any]) -> dict[str, Any]:
+    """So that no default of today's takes the place of a value that the run had."""
+    if not isinstance(stages := recipe.get("stages"), dict):
+        return recipe
+    return recipe | {"stages": {name: with_implied_keys(stage) for name, stage in stages.items()}}
+
+
+def _overridden(as_locked: Recipe, repeated: Recipe) -> Iterator[str]:
+    def settings(recipe: Recipe) -> dict[str, Any]:
+        top = recipe.model_dump(mode="json")
+        stages = top.pop("stages").items()
+        return top | {f"{name}.{key}": value for name, stage in stages for key, value in dotted(stage).items()}
+
+    return _changed(settings(as_locked), settings(repeated))
 
 
 def _tolerance(value: float, interval: tuple[float, float] | None, exact: bool) -> float:
-    """Where runs cannot be equal, they may differ by as much as the choice of scored rows already does."""
+    """Where runs cannot be equal, they may differ by as much as the choice of test rows already does."""
     scale = max(1.0, abs(value))
     low, high = interval or (value, value)
     return _EXACT * scale if exact else max((high - low) / 2, _LEAST * scale)
@@ -119,6 +138,10 @@ def _tolerance(value: float, interval: tuple[float, float] | None, exact: bool) 
 def _differences(recorded: _Result, repeated: dict[str, Any]) -> Iterator[str]:
     then = recorded.versions | recorded.hardware | {"engine": recorded.engine, "precision": recorded.precision}
     now = repeated["versions"] | repeated["hardware"] | {key: repeated.get(key) for key in ("engine", "precision")}
+    return _changed(then, now)
+
+
+def _changed(then: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
     for key in then | now:
         if then.get(key) != now.get(key):
             yield f"{key}: recorded {then.get(key)}, now {now.get(key)}"

@@ -10,16 +10,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tuneline import processes, stages, storage
+from tuneline import stages, storage
 from tuneline.console import say, warn
+from tuneline.devices import processes
 from tuneline.errors import UserError, blame
-from tuneline.models.locate import Location
+from tuneline.models.locate import ModelRef
 from tuneline.recipe.load import load_recipe
 from tuneline.recipe.schema import Recipe, upstream
 from tuneline.runner import lock
 from tuneline.runner.folder import StageFolder, sole_use
 from tuneline.runner.plan import check, run_folder
-from tuneline.runner.survey import Prospect, prospect, survey
+from tuneline.runner.resolve import StagePlan, plan_stage, resolve_stages
+from tuneline.runner.summary import keep_earlier_summary, require_no_foreign_files, write_summary
 
 _NO_ROWS = {"rows": 0, "kept": 0, "dropped": {}, "truncated": 0}
 
@@ -59,41 +61,44 @@ def run(
 
 def run_recipe(recipe: Recipe, folder: Path, trust_remote_code: bool, smoke: bool = False) -> Run:
     with sole_use(folder):
-        prospects = processes.once(lambda: survey(recipe, folder, trust_remote_code, smoke))
-        for name, outlook in check(prospects).items():
-            for warning in outlook.get("warnings", []):
+        processes.once(lambda: require_no_foreign_files(folder))
+        plans = processes.once(lambda: resolve_stages(recipe, folder, trust_remote_code, smoke))
+        for name, estimate in check(plans).items():
+            for warning in estimate.get("warnings", []):
                 warn(f"{name}: {warning}")
-        done: dict[str, Prospect] = {}
-        for name, found in prospects.items():
+        processes.once(lambda: keep_earlier_summary(recipe, plans, folder))
+        done: dict[str, StagePlan] = {}
+        for name, plan in plans.items():
             with blame(name):
-                if earlier := upstream(found.job.spec):
-                    location = Location(str(StageFolder(folder / earlier).model), None, trust_remote_code)
-                    found = processes.once(partial(prospect, name, replace(found.job, location=location), folder))
-                done[name] = found
-                _carry_out(found, recipe, done, folder)
-            if found.action != "reuse" or len(done) == len(prospects):
-                processes.once(partial(_summarise, recipe, done, folder))
+                if earlier := upstream(plan.job.spec):
+                    model_ref = ModelRef(str(StageFolder(folder / earlier).model), None, trust_remote_code)
+                    plan = processes.once(partial(plan_stage, name, replace(plan.job, model_ref=model_ref), folder))
+                done[name] = plan
+                _carry_out(plan, recipe, done, folder)
+                _answer_new_prompts(plan, StageFolder(folder / name))
+            if plan.action != "reuse" or len(done) == len(plans):
+                processes.once(partial(write_summary, recipe, done, folder))
         return Run(folder, processes.once(lambda: {name: StageFolder(folder / name).metrics for name in done}))
 
 
-def _carry_out(found: Prospect, recipe: Recipe, done: dict[str, Prospect], run_folder: Path) -> None:
-    folder = StageFolder(run_folder / found.name)
-    verb = {"reuse": "reused", "resume": "resuming", "run": "running"}[found.action]
-    say(f"{found.name}: {verb}, as {found.reason}", "bold")
-    record = processes.once(lambda: _make_way(found, folder))
-    if found.action == "reuse":
+def _carry_out(plan: StagePlan, recipe: Recipe, done: dict[str, StagePlan], run_folder: Path) -> None:
+    folder = StageFolder(run_folder / plan.name)
+    verb = {"reuse": "reused", "resume": "resuming", "run": "running"}[plan.action]
+    say(f"{plan.name}: {verb}, as {plan.reason}", "bold")
+    record = processes.once(lambda: _make_way(plan, folder))
+    if plan.action == "reuse":
         return
-    from tuneline import hardware
+    from tuneline.devices.device import current_device
 
     started = time.monotonic()
     # A stage keeps the batch that it began with, on however many devices it goes on.
-    stage = stages.create(replace(found.job, global_batch_size=record["global_batch_size"]))
-    results = stage.run(folder.partial_model, folder.checkpoints)
+    stage = stages.create(replace(plan.job, global_batch_size=record["global_batch_size"]))
+    results = stage.run(folder.while_running)
     del stage
-    hardware.release_memory()
+    current_device().release_memory()
     metrics = {
         "format": storage.FORMAT,
-        "kind": found.job.spec.kind,
+        "kind": plan.job.spec.kind,
         "engine": None,
         "resumed_from_step": 0,
         "before": {},
@@ -105,22 +110,33 @@ def _carry_out(found: Prospect, recipe: Recipe, done: dict[str, Prospect], run_f
         **results,
         "stage_seconds": time.monotonic() - started,
         "global_batch_size": record["global_batch_size"],
-        "hardware": hardware.describe(),
+        "hardware": current_device().describe(),
         "versions": lock.versions(),
     }
     processes.once(lambda: _finish(recipe, done, folder, metrics))
 
 
-def _make_way(found: Prospect, folder: StageFolder) -> dict[str, Any]:
+def _answer_new_prompts(plan: StagePlan, folder: StageFolder) -> None:
+    """`prompts` are no part of the fingerprint, so a stage that is reused or resumed may have answered others."""
+    metrics = processes.once(lambda: folder.metrics)
+    details = metrics.get("details", {})
+    answered = ([answer["prompt"] for answer in moment.get("answers", [])] for moment in details.values())
+    if any(prompts != getattr(plan.job.spec, "prompts", []) for prompts in answered):
+        for moment, answers in stages.create(plan.job).answer_prompts(folder.model).items():
+            details[moment]["answers"] = answers
+        processes.once(lambda: folder.write_metrics(metrics))
+
+
+def _make_way(plan: StagePlan, folder: StageFolder) -> dict[str, Any]:
     """Put the right folder under the stage's name, and return its record."""
-    if found.found != folder:
+    if plan.folder != folder:
         if aside := folder.set_aside():
             say(f"  the earlier result is now in {aside}")
-        if found.found:
-            found.found.path.rename(folder.path)
+        if plan.folder:
+            plan.folder.path.rename(folder.path)
         else:
-            folder.begin({"fingerprint": found.fingerprint, "global_batch_size": found.job.global_batch_size})
-    if folder.finished:
+            folder.begin({"fingerprint": plan.fingerprint, "global_batch_size": plan.job.global_batch_size})
+    if plan.action == "reuse":
         folder.tidy()
     _relink(folder.path.parent)
     assert folder.record
@@ -131,10 +147,10 @@ def _relink(run_folder: Path) -> None:
     """Stock loaders find an adapter's base by its path, which a move of either folder changes."""
     for model in run_folder.glob("*/model"):
         with suppress(UserError):  # a base that is gone matters only to whoever loads this adapter
-            Location(str(model)).relink()
+            ModelRef(str(model)).relink()
 
 
-def _finish(recipe: Recipe, done: dict[str, Prospect], folder: StageFolder, metrics: dict[str, Any]) -> None:
+def _finish(recipe: Recipe, done: dict[str, StagePlan], folder: StageFolder, metrics: dict[str, Any]) -> None:
     from tuneline.publish.card import write_card
 
     name = folder.path.name
@@ -143,12 +159,3 @@ def _finish(recipe: Recipe, done: dict[str, Prospect], folder: StageFolder, metr
     lock.write_lock(lineage, folder.partial_model)
     write_card(folder.partial_model, lineage)
     folder.finish(metrics)
-
-
-def _summarise(recipe: Recipe, done: dict[str, Prospect], folder: Path) -> None:
-    metrics = {name: StageFolder(folder / name).metrics for name in done}
-    locked = lock.build_lock(recipe, done, metrics)
-    if lock.write_lock(locked, folder) or not (folder / "report.html").exists():
-        from tuneline.publish.report import write_report
-
-        write_report(folder / "report.html", locked, metrics)

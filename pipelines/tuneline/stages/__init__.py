@@ -1,7 +1,9 @@
 """One file for each kind of stage, named after it: which examples, which loss, which metrics."""
 
 from tuneline.imports import import_quickly
-from tuneline.stages.base import Job, Stage
+from tuneline.stages.base import Job, Paths, Stage
+
+__all__ = ["Job", "Paths", "Stage", "create"]
 
 
 def create(job: Job) -> Stage:

@@ -7,23 +7,39 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tuneline.data.places import SourcePlaces
-from tuneline.models.locate import Location
+from tuneline.data.sources.refs import DataRefs
+from tuneline.errors import UserError
+from tuneline.models.locate import ModelRef
 
 
 @dataclass(frozen=True)
 class Job:
-    """A stage of a recipe with its inputs found. Until an earlier stage has run, `pending` stands in for `location`."""
+    """A stage of a recipe with its inputs found. Until an earlier stage has run, `pending` is its model."""
 
     spec: Any
     seed: int
-    sources: list[SourcePlaces]
-    location: Location | None = None
+    sources: list[DataRefs]
+    model_ref: ModelRef | None = None
     pending: "Stage | None" = None
     global_batch_size: int = 0
     trust_remote_code: bool = False
-    smoke: bool = False  # a few steps and a few scored rows
+    smoke: bool = False  # a few steps and a few test rows
     scoring_only: bool = False
+    model_digest: str | None = None  # of `model_ref`, when the stage's fingerprint was taken
+
+    def require_unchanged_model(self) -> None:
+        """For when the model has been read: the result is recorded under its digest, so must come from those files."""
+        if self.model_ref and self.model_digest not in (None, self.model_ref.digest()):
+            raise UserError(f"{self.model_ref.name} was changed after the run began; run it again")
+
+
+@dataclass(frozen=True)
+class Paths:
+    """Where a running stage writes."""
+
+    model: Path
+    checkpoints: Path
+    events: Path
 
 
 class Stage(ABC):
@@ -37,8 +53,8 @@ class Stage(ABC):
 
         if self.job.pending:
             return deepcopy(self.job.pending.tokenizer)
-        assert self.job.location
-        return load_tokenizer(self.job.location)
+        assert self.job.model_ref
+        return load_tokenizer(self.job.model_ref)
 
     @cached_property
     def config(self) -> Any:
@@ -46,13 +62,17 @@ class Stage(ABC):
 
         if self.job.pending:
             return self.job.pending.config
-        assert self.job.location
-        return load_config(self.job.location)
+        assert self.job.model_ref
+        return load_config(self.job.model_ref)
 
     @abstractmethod
     def plan(self) -> dict[str, Any]:
         """Find every mistake that can be found without weights, and describe the work."""
 
     @abstractmethod
-    def run(self, model_folder: Path, checkpoints: Path) -> dict[str, Any]:
-        """Fill `model_folder`, and return the stage's metrics."""
+    def run(self, paths: Paths) -> dict[str, Any]:
+        """Fill `paths.model`, and return the stage's metrics."""
+
+    def answer_prompts(self, model_folder: Path) -> dict[str, list[dict[str, Any]]]:
+        """The answers to the recipe's `prompts`, `before` and `after` training, for a stage that has finished."""
+        return {}

@@ -6,15 +6,15 @@ from pathlib import Path
 import numpy as np
 
 from tuneline import storage
-from tuneline.data.examples import Encoded
-from tuneline.data.passages import encode_texts
-from tuneline.data.shapes import Row, texts_in
-from tuneline.engine.losses import CrossEntropy
+from tuneline.data.encoding.passages import encode_texts
+from tuneline.data.encoding.store import Encoded
+from tuneline.data.formats.rows import LABELLED_TEXTS, Row, texts_in
 from tuneline.engine.scorer import Scorer
 from tuneline.errors import UserError, unknown
 from tuneline.evaluation.baselines import tfidf_predictions
 from tuneline.evaluation.classes import class_scores
 from tuneline.evaluation.intervals import Scores, means
+from tuneline.objectives.cross_entropy import CrossEntropy
 from tuneline.stages.labelled import LabelledStage
 
 _MISTAKES_SHOWN, _CHARACTERS_SHOWN = 10, 600
@@ -22,6 +22,7 @@ _MISTAKES_SHOWN, _CHARACTERS_SHOWN = 10, 600
 
 class Classification(LabelledStage):
     head = "sequence"
+    formats = LABELLED_TEXTS
 
     def encode(self, rows: list[Row]) -> list[Encoded]:
         return encode_texts(rows, self.tokenizer, self.max_length, self.label_ids)
@@ -37,7 +38,7 @@ class Classification(LabelledStage):
 
     def score(self, scorer: Scorer, before: Scores | None) -> Scores:
         log_probs, predicted = map(np.concatenate, self.judge(scorer))
-        rows, true = self.scored_rows(), self._true()
+        rows, true = self.test_rows(), self._true()
         worst = [at for at in np.argsort(log_probs, kind="stable") if predicted[at] != true[at]][:_MISTAKES_SHOWN]
         mistakes = [
             {
@@ -56,16 +57,16 @@ class Classification(LabelledStage):
         weights = self.objective().class_weights
 
         def fit(folder: Path) -> None:
-            labels = [example.labels[0] for example in self.train_examples]
-            texts, scored = map(_joined, self.rows.read("train")), map(_joined, self.scored_rows())
-            np.save(folder / "predicted.npy", tfidf_predictions(texts, labels, scored, weights))
+            labels = [example.target_ids[0] for example in self.train_examples]
+            texts, tests = map(_joined, self.rows.read("train")), map(_joined, self.test_rows())
+            np.save(folder / "predicted.npy", tfidf_predictions(texts, labels, tests, weights))
 
-        key = [self.rows.folder.name, self.labels, weights, len(self.eval_examples), version("scikit-learn")]
+        key = [self.rows.folder.name, self.labels, weights, len(self.test_examples), version("scikit-learn")]
         predicted = np.load(storage.cached("baselines", key, fit) / "predicted.npy")  # stages often share their rows
         return "TF-IDF", class_scores(predicted, self._true(), self.labels)
 
     def _true(self) -> np.ndarray:
-        return np.array([example.labels[0] for example in self.eval_examples])
+        return np.array([example.target_ids[0] for example in self.test_examples])
 
 
 def _joined(row: Row) -> str:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from tuneline.data.labels import match_labels
-from tuneline.engine.head import pick
+from tuneline.data.formats.labels import match_labels
+from tuneline.engine.packing.head import selective_log_softmax
 from tuneline.engine.scorer import Scorer
 from tuneline.errors import UserError
 from tuneline.evaluation.intervals import Scores
@@ -39,16 +39,17 @@ class LabelledStage(TrainedStage):
 
     def score_start(self, scorer: Scorer) -> Scores:
         """A head that has just been drawn can only guess, and a sample of the rows shows that as well as all do."""
-        start, stage = self.start.location, copy(self)
+        start, stage = self.factory.model_ref, copy(self)
         if not (start and head_of(start) == self.head and self.labels == model_labels(self.config)):
-            stride = max(1, self.eval_examples.counts["kept"] // _ROWS_GUESSED)
-            stage.eval_examples = replace(self.eval_examples, stride=stride)
+            stride = max(1, self.test_examples.counts["kept"] // _ROWS_GUESSED)
+            stage.test_examples = replace(self.test_examples, stride=stride)
         return stage.score(scorer, None)
 
     def judge(self, scorer: Scorer) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """For each held-out example, the true labels' log-probabilities and the predicted labels."""
         outputs = scorer.outputs(
-            self.eval_examples, lambda logits, true: torch.stack([pick(logits, true), logits.argmax(-1)], 1)
+            self.test_examples,
+            lambda logits, true: torch.stack([selective_log_softmax(logits, true), logits.argmax(-1)], 1),
         )
         return [part[:, 0] for part in outputs], [part[:, 1].astype(int) for part in outputs]
 
@@ -59,6 +60,6 @@ def _require_learnable(facts: dict[str, Any]) -> None:
         raise UserError(f"every training row has the label '{next(iter(trained))}'; at least two are needed")
     if trained and (strangers := [label for label in facts["eval"]["labels"] if label not in trained]):
         raise UserError(
-            f"the scored rows have the label {', '.join(map(repr, strangers[:10]))}, which no training row has; "
+            f"the test rows have the label {', '.join(map(repr, strangers[:10]))}, which no training row has; "
             f"those have: {', '.join(list(trained)[:20])}"
         )

@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from tuneline.data.examples import Encoded
-from tuneline.data.passages import encode_words
-from tuneline.data.shapes import Row
-from tuneline.engine.batch import targets_of
+from tuneline.data.encoding.passages import encode_words
+from tuneline.data.encoding.store import Encoded
+from tuneline.data.formats.rows import TAGGED_WORDS, Row
 from tuneline.engine.scorer import Scorer
 from tuneline.evaluation.entities import are_bio, entity_f1
 from tuneline.evaluation.intervals import Scores, means
@@ -15,13 +14,14 @@ from tuneline.stages.labelled import LabelledStage
 
 class Tagging(LabelledStage):
     head = "token"
+    formats = TAGGED_WORDS
 
     def encode(self, rows: list[Row]) -> list[Encoded]:
         return encode_words(rows, self.tokenizer, self.max_length, self.label_ids)
 
     def score(self, scorer: Scorer, before: Scores | None) -> Scores:
         log_probs, predicted = self.judge(scorer)
-        rows, true = self.eval_examples.rows, list(map(targets_of, self.eval_examples))
+        rows, true = self.test_examples.rows, [example.target_ids for example in self.test_examples]
         right = list(map(np.equal, predicted, true))
         whole = by_row(rows, [not part.all() for part in right])[:, 0] == 0
         scores = (
@@ -32,6 +32,6 @@ class Tagging(LabelledStage):
     def _tags(self, numbers: list[np.ndarray]) -> list[list[str]]:
         """By name and by row, with the pieces of a long row joined again."""
         rows: dict[int, list[str]] = {}
-        for row, piece in zip(self.eval_examples.rows.tolist(), numbers, strict=True):
+        for row, piece in zip(self.test_examples.rows.tolist(), numbers, strict=True):
             rows.setdefault(row, []).extend(self.labels[number] for number in piece)
         return list(rows.values())

@@ -6,19 +6,21 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tuneline import processes, storage
-from tuneline.data.rows import Rows, load_rows
-from tuneline.data.vocabulary import learn_tokenizer
+from tuneline import integrity, storage
+from tuneline.data.encoding.vocabulary import learn_tokenizer
+from tuneline.data.formats.rows import ANY_TEXT
+from tuneline.data.sources.splits import Rows, load_rows
+from tuneline.devices import processes
 from tuneline.errors import UserError
 from tuneline.models.describe import load_tokenizer
-from tuneline.models.locate import Location, write_notes
-from tuneline.stages.base import Stage
+from tuneline.models.locate import ModelRef, write_metadata
+from tuneline.stages.base import Paths, Stage
 
 
 class Tokenizer(Stage):
     @cached_property
     def rows(self) -> Rows:
-        return processes.once(lambda: load_rows("tokenizer", self.job.sources, self.job.seed, ("train",)))
+        return processes.once(lambda: load_rows("tokenizer", ANY_TEXT, self.job.sources, self.job.seed, ("train",)))
 
     @cached_property
     def learned(self) -> Path:
@@ -39,19 +41,22 @@ class Tokenizer(Stage):
 
     @cached_property
     def tokenizer(self) -> Any:
-        return load_tokenizer(Location(str(self.learned)))
+        return load_tokenizer(ModelRef(str(self.learned)))
 
     def plan(self) -> dict[str, Any]:
         counts = {}
-        for side in ("train", "eval"):
-            rows, dropped = (self.rows.facts[side][name] for name in ("rows", "dropped"))
-            counts[side] = {"rows": rows, "kept": rows - sum(dropped.values()), "dropped": dropped, "truncated": 0}
+        for split in ("train", "eval"):
+            rows, dropped = (self.rows.facts[split][name] for name in ("rows", "dropped"))
+            counts[split] = {"rows": rows, "kept": rows - sum(dropped.values()), "dropped": dropped, "truncated": 0}
         return {"data": counts, "vocab_size": len(self.tokenizer)}
 
-    def run(self, model_folder: Path, checkpoints: Path) -> dict[str, Any]:
+    def run(self, paths: Paths) -> dict[str, Any]:
         learned = self.learned
-        processes.once(
-            lambda: shutil.copytree(learned, model_folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
-        )
-        processes.once(lambda: write_notes(model_folder, None))
+
+        def save() -> None:
+            unsealed = shutil.ignore_patterns(integrity.SEAL)
+            shutil.copytree(learned, paths.model, ignore=unsealed, dirs_exist_ok=True, copy_function=shutil.copyfile)
+            write_metadata(paths.model, None)
+
+        processes.once(save)
         return self.plan()

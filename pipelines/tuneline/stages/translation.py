@@ -3,14 +3,15 @@
 from functools import cached_property
 from itertools import compress
 
-from tuneline.data.examples import Encoded
-from tuneline.data.passages import encode_translations
-from tuneline.data.shapes import Row, prompt_of
+from tuneline.data.encoding.passages import encode_translations
+from tuneline.data.encoding.store import Encoded
+from tuneline.data.example import SOURCE_IDS
+from tuneline.data.formats.rows import TRANSLATIONS, Row, prompt_of
 from tuneline.engine.scorer import Scorer
 from tuneline.evaluation.intervals import Scores
 from tuneline.evaluation.tokens import token_loss
 from tuneline.evaluation.translations import translation_scores
-from tuneline.inference.decoding import translate
+from tuneline.inference.translate import translate
 from tuneline.stages.trained import TrainedStage
 
 _SHOWN = 12
@@ -18,6 +19,7 @@ _SHOWN = 12
 
 class Translation(TrainedStage):
     head = "seq2seq"
+    formats = TRANSLATIONS
 
     def encode(self, rows: list[Row]) -> list[Encoded]:
         return encode_translations(
@@ -26,18 +28,17 @@ class Translation(TrainedStage):
 
     @cached_property
     def unseen(self) -> list[bool]:
-        """Which scored rows have a source that never occurs in train."""
-        sources = list(map(prompt_of, self.scored_rows()))
+        """Which test rows have a source that never occurs in train."""
+        sources = list(map(prompt_of, self.test_rows()))
         seen = set(sources).intersection(map(prompt_of, self.rows.read("train")))
         return [source not in seen and not self.job.scoring_only for source in sources]
 
     def score(self, scorer: Scorer, before: Scores | None) -> Scores:
-        rows = self.scored_rows()
-        outputs = translate(
-            scorer.model, self.tokenizer, [example.input_ids for example in self.eval_examples], scorer.precision
-        )
+        rows = self.test_rows()
+        sources = [example.extras[SOURCE_IDS] for example in self.test_examples]
+        outputs = translate(scorer.model, self.tokenizer, sources, scorer.precision)
         references = [row["target_text"] for row in rows]
-        scores = token_loss(self.eval_examples.rows, scorer.log_probs(self.eval_examples), perplexity=False)
+        scores = token_loss(self.test_examples.rows, scorer.log_probs(self.test_examples), perplexity=False)
         scores |= translation_scores(outputs, references)
         if any(self.unseen):
             scores |= translation_scores(

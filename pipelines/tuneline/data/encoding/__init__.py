@@ -1,0 +1,1 @@
+"""From those to examples, through chat templates and tokenizers."""

@@ -1,0 +1,170 @@
+"""A split's examples, in a memory-mapped Arrow file in the cache."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from tuneline import storage
+from tuneline.console import progress
+from tuneline.data.example import Example
+from tuneline.data.formats.cells import Dropped
+from tuneline.data.formats.rows import Row, texts_in
+from tuneline.data.sources.splits import Rows
+from tuneline.errors import UserError
+
+T = TypeVar("T")
+_FILE = "examples.arrow"
+_TREE_COLUMNS = ("input_ids", "weights", "node_lengths", "parents")
+_EXTRA = "extras."
+_CHUNK_ROWS, _CHUNK_CHARACTERS = 1000, 2**21
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """What one row gives the model. A long row can give several examples."""
+
+    examples: list[Example]
+    truncated: bool = False
+
+
+Encoder = Callable[[list[Row]], Sequence[Encoded | Dropped]]
+
+
+class _Chunk:
+    """A record batch, read through numpy views of the file."""
+
+    def __init__(self, batch: pa.RecordBatch) -> None:
+        self.columns = {
+            name: (column.offsets.to_numpy(), column.values.to_numpy())
+            for name, column in zip(batch.schema.names, batch.columns, strict=True)
+            if pa.types.is_list(column.type)
+        }
+
+    def __getitem__(self, index: int) -> Example:
+        cells = {name: values[offsets[index] : offsets[index + 1]] for name, (offsets, values) in self.columns.items()}
+        tree = {name: cells.pop(name) for name in _TREE_COLUMNS}
+        return Example(**tree, extras={name.removeprefix(_EXTRA): values for name, values in cells.items()})
+
+
+@dataclass(frozen=True)
+class Examples:
+    """One split of a stage's data. `counts` says what became of every row."""
+
+    folder: Path
+    counts: dict[str, Any]
+    most: int | None = None  # only the first so many, for a smoke run
+    stride: int = 1  # only the rows that lie so far apart, for a sample
+
+    @cached_property
+    def _table(self) -> pa.Table:
+        return pa.ipc.open_file(pa.memory_map(str(self.folder / _FILE))).read_all()
+
+    @cached_property
+    def _chunks(self) -> tuple[list[_Chunk], np.ndarray]:
+        """The record batches, and the number of each one's first example."""
+        batches = self._table.to_batches()
+        return list(map(_Chunk, batches)), np.cumsum([0, *map(len, batches)])
+
+    @cached_property
+    def _chosen(self) -> np.ndarray:
+        return np.flatnonzero(self._table["row"].to_numpy() % self.stride == 0)[: self.most]
+
+    @property
+    def rows(self) -> np.ndarray:
+        """Each example's place among the rows that `Rows.read` gives."""
+        return self._table["row"].to_numpy()[self._chosen]
+
+    @property
+    def num_tokens(self) -> np.ndarray:
+        return self._table["num_tokens"].to_numpy()[self._chosen]
+
+    def __len__(self) -> int:
+        return len(self._chosen)
+
+    def __getitem__(self, index: int) -> Example:
+        (chunks, firsts), stored = self._chunks, self._chosen[index]
+        number = firsts.searchsorted(stored, "right") - 1
+        return chunks[number][stored - firsts[number]]
+
+    def __iter__(self) -> Iterator[Example]:
+        return map(self.__getitem__, range(len(self)))
+
+
+def _record_batch(examples: Sequence[Example], rows: Sequence[int]) -> pa.RecordBatch:
+    def lists(arrays: list[np.ndarray]) -> pa.ListArray:
+        return pa.ListArray.from_arrays(np.cumsum([0, *map(len, arrays)], dtype=np.int32), np.concatenate(arrays))
+
+    columns = {"row": pa.array(rows), "num_tokens": pa.array([example.num_tokens for example in examples])}
+    columns |= {name: lists([getattr(example, name) for example in examples]) for name in _TREE_COLUMNS}
+    for name in sorted({name for example in examples for name in example.extras}):
+        columns[_EXTRA + name] = lists([example.extras[name] for example in examples])
+    return pa.record_batch(columns)
+
+
+def _write(batches: Iterator[pa.RecordBatch], path: Path) -> None:
+    """The first batch fixes the columns, so all of a split's examples must have the same extras."""
+    if (first := next(batches, None)) is not None:
+        with pa.ipc.new_file(str(path), first.schema) as file:
+            file.write_batch(first)
+            for batch in batches:
+                file.write_batch(batch)
+
+
+def chunks(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
+    """Runs of items that are large enough for a tokenizer's threads and small enough for memory."""
+    remaining = iter(items)
+    while True:
+        chunk, total = [], 0
+        for item in islice(remaining, _CHUNK_ROWS):
+            chunk.append(item)
+            if (total := total + size(item)) > _CHUNK_CHARACTERS:
+                break
+        if not chunk:
+            return
+        yield chunk
+
+
+def encode_rows(rows: Rows, split: str, encode: Encoder, key: Any) -> Examples:
+    """Encode one split, or find it in the cache. `key` covers all that `encode` depends on."""
+    facts = rows.facts[split]
+    dropped, truncated = Counter(facts["dropped"]), 0
+
+    def batches(advance: Callable[[int], None]) -> Iterator[pa.RecordBatch]:
+        nonlocal truncated
+        done = 0
+        for chunk in chunks(rows.read(split), lambda row: sum(map(len, texts_in(row)))):
+            examples, origins = [], []
+            for number, result in enumerate(encode(chunk), done):
+                if isinstance(result, Dropped):
+                    dropped[str(result)] += 1
+                else:
+                    truncated += result.truncated
+                    examples += result.examples
+                    origins += [number] * len(result.examples)
+            done += len(chunk)
+            advance(len(chunk))
+            if examples:
+                yield _record_batch(examples, origins)
+
+    def fill(folder: Path) -> None:
+        with progress("tokenizing", facts["rows"] - dropped.total()) as advance:
+            _write(batches(advance), folder / _FILE)
+        counts = {"rows": facts["rows"], "kept": facts["rows"] - dropped.total(), "dropped": dropped}
+        storage.write_json(folder / "counts.json", counts | {"truncated": truncated})
+
+    folder = storage.cached("examples", [rows.folder.name, split, key], fill)
+    counts = storage.read_json(folder / "counts.json")
+    if not counts["kept"]:
+        reasons = ", ".join(f"{count} {reason}" for reason, count in counts["dropped"].items())
+        if split == "train":
+            raise UserError(f"no rows are left to train on: {reasons or 'there are none'}")
+        hint = "too few different rows to hold any out; add rows or `eval_source`"
+        raise UserError(f"no rows are left to score: {reasons or hint}")
+    return Examples(folder, counts | {name: facts[name] for name in ("labels", "also_in_train") if facts.get(name)})

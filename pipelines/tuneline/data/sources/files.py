@@ -1,0 +1,234 @@
+"""Read the rows of one data file, as people save it. Every row comes with the place where it stands."""
+
+import gzip
+import io
+import json
+import re
+import zlib
+from collections import Counter
+from collections.abc import Collection, Iterator
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from tuneline.data.formats.cells import column_key
+from tuneline.data.sources.delimited import MAX_ROW, read_table
+from tuneline.errors import UserError, blame
+
+Rows = Iterator[tuple[int, dict[str, Any]]]
+
+MAX_ARRAY = 128 * 2**20  # characters in a JSON array, which is parsed whole
+MAX_DEPTH = 64  # lists and objects inside one another
+
+_FORMATS = {
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".json": "json",
+    ".jsonl": "json",
+    ".ndjson": "json",
+    ".txt": "text",
+    ".text": "text",
+}
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_TOO_DEEP = f"the JSON is nested more than {MAX_DEPTH} levels deep"
+
+
+def is_data_file(path: Path) -> bool:
+    """Whether the name ends in a suffix that `read_rows` takes."""
+    return _format(path) is not None
+
+
+def read_rows(path: Path, expected: Collection[str]) -> Rows:
+    """Stream (line, row) pairs under canonical column names; JSON arrays and Parquet count records instead of lines.
+
+    `expected` holds the canonical names that the caller knows. They mark the header row of a CSV or TSV file.
+    """
+    with blame(str(path)):
+        try:
+            rows = _open(path, expected)
+            if (first := next(rows, None)) is None:
+                raise UserError("the file is empty: it holds no rows")
+            yield first
+            yield from rows
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise UserError(f"broken gzip file ({error}); download or compress it again") from error
+        except OSError as error:
+            raise UserError(f"cannot read the file: {error.strerror or error}") from error
+
+
+def _format(path: Path) -> str | None:
+    name = path.name.lower()
+    return "parquet" if name.endswith(".parquet") else _FORMATS.get(Path(name.removesuffix(".gz")).suffix)
+
+
+def _open(path: Path, expected: Collection[str]) -> Rows:
+    if (kind := _format(path)) is None:
+        if path.suffix.lower() in {".xlsx", ".xls", ".ods", ".numbers"}:
+            raise UserError("spreadsheets are not read; save the sheet as 'CSV UTF-8'")
+        raise UserError(f"unknown file type; save it as .parquet or as {', '.join(_FORMATS)} (each also with .gz)")
+    with path.open("rb") as file:
+        if file.read(64).startswith(b"version https://git-lfs.github.com/spec/"):
+            raise UserError("this is a Git LFS pointer, not the data; run 'git lfs pull'")
+    if kind == "parquet":
+        return _parquet(path)
+    if kind == "json":
+        return _json(path)
+    if kind == "text":
+        return ((number, {"text": line.removesuffix("\n")}) for number, line in enumerate(_lines(path, MAX_ROW), 1))
+    return _delimited(path, "\t" if kind == "tsv" else ",", expected)
+
+
+def _lines(path: Path, limit: int) -> Iterator[str]:
+    """The lines of the file, with every kind of line end turned into LF."""
+    opener = gzip.open if path.name.lower().endswith(".gz") else open
+    number = 1
+    try:
+        with opener(path, "rt", encoding="utf-8-sig") as file:
+            while line := file.readline(limit + 1):
+                if len(line) > limit:
+                    advice = "save larger data as JSON Lines" if limit == MAX_ARRAY else "put each row on its own line"
+                    raise UserError(f"line {number}: longer than the limit of {limit:,} characters; {advice}")
+                if number == 1 and "\0" in line[:4]:
+                    raise UserError("line 1: not UTF-8 text (byte 0x00); save the file as UTF-8")
+                yield line
+                number += 1
+    except UnicodeDecodeError as error:
+        # Text is decoded a block ahead, so the bad byte may lie some lines further on.
+        number += error.object.count(b"\n", 0, error.start)
+        byte = error.object[error.start]
+        raise UserError(f"line {number}: not UTF-8 text (byte 0x{byte:02x}); save the file as UTF-8") from error
+
+
+@lru_cache(maxsize=32)  # the rows of a JSON file repeat the same names
+def _keys(names: tuple[str, ...]) -> tuple[str, ...]:
+    seen: dict[str, str] = {}
+    for name in names:
+        if (key := column_key(name)) in seen:
+            raise UserError(f"the columns {seen[key]!r} and {name!r} have the same name; rename or remove one")
+        seen[key] = name
+    return tuple(seen)
+
+
+def _delimited(path: Path, usual: str, expected: Collection[str]) -> Rows:
+    table = read_table(lambda: _lines(path, MAX_ROW), usual, lambda name: column_key(name[:1000]) in expected)
+    number, header = next(table, (1, []))
+    with blame(f"line {number}"):
+        keys = _keys(tuple(header))
+    for number, cells in table:
+        yield number, dict(zip(keys, cells, strict=True))
+
+
+def _json(path: Path) -> Rows:
+    # The content decides, since arrays get saved as .jsonl and JSON Lines as .json.
+    if next(filter(str.strip, _lines(path, MAX_ARRAY)), "").lstrip().startswith("["):
+        yield from _json_array(path)
+        return
+    for number, line in enumerate(_lines(path, MAX_ROW), 1):
+        if line.isspace():
+            continue
+        try:
+            value = _parse(line, _DECODER)
+            # Walking every row would double the time, and few rows can fail the walk.
+            if _SURROGATE_ESCAPE.search(line) or line.count("[") + line.count("{") > MAX_DEPTH:
+                _measure(value)
+            row = _row(value)
+        except json.JSONDecodeError as error:
+            cause = f"invalid JSON at column {min(error.pos + 1, len(line))} ({error.msg})"
+            raise UserError(f"line {number}: {cause}; write one object on each line, or one array of them") from error
+        except UserError as error:
+            raise UserError(f"line {number}: {error}") from error
+        yield number, row
+
+
+def _json_array(path: Path) -> Rows:
+    text = io.StringIO()
+    for line in _lines(path, MAX_ARRAY):
+        text.write(line)
+        if text.tell() > MAX_ARRAY:
+            raise UserError(f"a JSON array may hold {MAX_ARRAY:,} characters; save larger data as JSON Lines")
+    try:
+        values = _parse(text.getvalue(), _ARRAY_DECODER)
+    except json.JSONDecodeError as error:
+        cause = f"invalid JSON at column {error.colno} ({error.msg})"
+        raise UserError(f"line {error.lineno}: {cause}; write one array of objects, or one on each line") from error
+    text.close()
+    for number, value in enumerate(values, 1):
+        with blame(f"record {number}"):
+            if _measure(value) > MAX_ROW:
+                raise UserError(f"longer than the limit of {MAX_ROW:,} characters")
+            row = _row(value)
+        yield number, row
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(result := dict(pairs)) < len(pairs):
+        raise UserError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} is given twice")
+    return result
+
+
+def _object_or_error(pairs: list[tuple[str, Any]]) -> dict[str, Any] | UserError:
+    """In an array the error takes the object's place, and `_measure` raises it once the record is known."""
+    try:
+        return _object(pairs)
+    except UserError as error:
+        return error
+
+
+def _constant(name: str) -> float | None:
+    return None if name == "NaN" else float(name)  # Python writes a table's missing values as NaN
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_constant=_constant)
+_ARRAY_DECODER = json.JSONDecoder(object_pairs_hook=_object_or_error, parse_constant=_constant)
+
+
+def _parse(text: str, decoder: json.JSONDecoder) -> Any:
+    try:
+        return decoder.decode(text)
+    except json.JSONDecodeError:
+        raise
+    except ValueError:
+        raise UserError("a number has too many digits; put quotes around it") from None
+    except RecursionError:
+        raise UserError(_TOO_DEEP) from None
+
+
+def _measure(value: Any, depth: int = 1) -> int:
+    """The characters that a JSON value holds. Refuses what later steps would crash on."""
+    if isinstance(value, UserError):
+        raise value
+    if isinstance(value, str):
+        if not value.isascii() and (half := _SURROGATE.search(value)):
+            raise UserError(f"{half[0]!a} is a lone surrogate, half of a character; mend or remove it")
+        return len(value)
+    if not isinstance(value, list | dict):
+        return 1
+    if depth > MAX_DEPTH:
+        raise UserError(_TOO_DEEP)
+    return sum(_measure(part, depth + 1) for part in ([*value, *value.values()] if isinstance(value, dict) else value))
+
+
+def _row(value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise UserError(f'a row must be a JSON object such as {{"text": "..."}}, not {json.dumps(value)[:40]}')
+    return dict(zip(_keys(tuple(value)), value.values(), strict=True))
+
+
+def _parquet(path: Path) -> Rows:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    number = 0
+    try:
+        # Buffered reads keep a large row group out of memory.
+        with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+            keys = list(_keys(tuple(file.schema_arrow.names)))
+            for batch in file.iter_batches(batch_size=256, use_threads=False):
+                for index in range(len(batch) if batch.nbytes > MAX_ROW else 0):
+                    if batch.slice(index, 1).nbytes > MAX_ROW:
+                        raise UserError(f"record {number + index + 1}: larger than the limit of {MAX_ROW:,} bytes")
+                yield from enumerate(batch.rename_columns(keys).to_pylist(), number + 1)
+                number += len(batch)
+    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
+        raise UserError(f"broken Parquet file after {number:,} records ({error})") from error

@@ -1,0 +1,65 @@
+"""Keeping freed memory in the process, for work on a CPU.
+
+glibc hands each large block back to the system when it is freed, so every step would fault its gradients and logits in
+again, page by page. That can take a third of a step.
+"""
+
+import ctypes
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+
+HUGE_PAGES, KERNEL_CACHES = "THP_MEM_ALLOC_ENABLE", ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY")
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # mallopt's parameters
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
+def prepare_torch() -> None:
+    """Settings that torch reads once, when it first needs them."""
+    for name in KERNEL_CACHES:  # packed rows have ever new lengths, and a kernel for each would take gigabytes
+        os.environ.setdefault(name, "256")
+    if _GLIBC and Path("/sys/kernel/mm/transparent_hugepage").exists():
+        os.environ.setdefault(HUGE_PAGES, "1")  # large blocks are then aligned alike, and so easier to reuse
+
+
+@contextmanager
+def reusing_memory() -> Iterator[None]:
+    if _GLIBC is None:
+        yield
+        return
+    _GLIBC.mallopt(_MMAP_MAX, 0)
+    _GLIBC.mallopt(_TRIM_THRESHOLD, -1)
+    try:
+        yield
+    finally:  # to where glibc's own adjustment would have ended
+        _GLIBC.mallopt(_MMAP_MAX, 2**16)
+        _GLIBC.mallopt(_MMAP_THRESHOLD, 2**25)
+        _GLIBC.mallopt(_TRIM_THRESHOLD, 2**26)
+        give_back()
+
+
+class Ceiling:
+    """Blocks of ever new sizes leave holes that nothing fits. Called after each step, this keeps them few."""
+
+    def __init__(self, enabled: bool) -> None:
+        self.enabled, self.process, self.needed, self.steps = enabled, psutil.Process(), 0, 0
+
+    def keep(self) -> None:
+        if not self.enabled:
+            return
+        resident = self.process.memory_info().rss
+        self.steps += 1
+        if self.steps <= 3:  # what a few steps touch when they start without holes
+            self.needed = resident
+        elif resident > 1.2 * self.needed:
+            give_back()
+            self.steps = 0
+
+
+def give_back() -> None:
+    if _GLIBC:
+        _GLIBC.malloc_trim(0)

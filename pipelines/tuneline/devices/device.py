@@ -1,0 +1,180 @@
+"""The one object that answers every question about the hardware. No other package asks torch about it."""
+
+import gc
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+
+from tuneline.devices import allocator, launch, processes
+from tuneline.errors import UserError, unknown
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Device:
+    torch_device: torch.device
+    name: str
+    has_bf16: bool = False  # natively, and not by emulation
+    has_flash_attention: bool = False
+    has_cuda_graphs: bool = False
+    has_onednn: bool = False  # with kernels for this processor
+    raises_out_of_memory: bool = False  # a CPU or MPS ends the process instead
+    spreads_models: bool = False  # whether `device_map="auto"` can use several of its kind
+    vocab_multiple: int = 1  # matrix products are fastest with such a number of outputs
+    softmax_chunk: int = 2**27  # logits to hold in fp32 at once
+    saturating_tokens: int | None = None  # a larger micro-batch is no faster
+
+    @property
+    def type(self) -> str:
+        return self.torch_device.type
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.type == "cpu"
+
+    def resolve_precision(self, precision: str) -> str:
+        """`auto` is what the launcher was asked for, else bf16 where the device does it natively, else fp32."""
+        if precision not in ("auto", *DTYPES):
+            raise UserError(unknown("precision", precision, ("auto", *DTYPES)))
+        if precision == "auto" and os.environ.get("ACCELERATE_MIXED_PRECISION") in ("bf16", "fp16"):
+            precision = os.environ["ACCELERATE_MIXED_PRECISION"]
+        if precision == "fp16" and self.is_cpu:
+            raise UserError("precision fp16 needs a GPU; on a CPU use auto, bf16 or fp32")
+        if precision != "auto":
+            return precision
+        return "bf16" if self.has_bf16 else "fp32"
+
+    def generation_precision(self, precision: str, stored: torch.dtype | None) -> str:
+        """Here `auto` keeps an fp32 model in fp32: for one prompt, bf16 would change its words and save no time."""
+        return "fp32" if precision == "auto" and stored in (None, torch.float32) else self.resolve_precision(precision)
+
+    def autocast(self, precision: str) -> AbstractContextManager[Any]:
+        half = precision != "fp32"
+        return torch.autocast(self.type, DTYPES[precision] if half else None, enabled=half)
+
+    def runs_flash_attention(self, dtype: torch.dtype, head_dim: int) -> bool:
+        return self.has_flash_attention and dtype != torch.float32 and head_dim % 8 == 0 and head_dim <= 192
+
+    def is_capturing_graph(self) -> bool:
+        return self.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+    def tensor(self, values: np.ndarray) -> Tensor:
+        """The array on this device, without waiting for a GPU."""
+        tensor = torch.from_numpy(values)
+        if self.type == "cuda":
+            return tensor.pin_memory().to(self.torch_device, non_blocking=True)
+        return tensor.to(self.torch_device)
+
+    def seed(self, seed: int) -> None:
+        """Seed the CPU and this device. `torch.manual_seed` would visit every other device too."""
+        torch.default_generator.manual_seed(seed)
+        if not self.is_cpu:
+            torch.get_device_module(self.torch_device).manual_seed(seed)
+
+    def fork_rng(self) -> AbstractContextManager[Any]:
+        """Put the random state of the CPU and of this device back afterwards."""
+        return torch.random.fork_rng([] if self.is_cpu else [self.torch_device], device_type=self.type)
+
+    def total_memory(self) -> float:
+        """The bytes that this process may plan with: a GPU's own, or its share of what the host has free."""
+        if self.type == "cuda":
+            return torch.cuda.mem_get_info()[1]
+        return psutil.virtual_memory().available / launch.processes_here()
+
+    def free_memory(self) -> int:
+        """The bytes that can still be allocated, within any cap on this process."""
+        if self.type != "cuda":
+            return int(self.total_memory())
+        free, total = torch.cuda.mem_get_info()
+        below_cap = int(total * torch.cuda.get_per_process_memory_fraction()) - torch.cuda.memory_reserved()
+        return max(0, min(free, below_cap))
+
+    def peak_memory(self) -> int:
+        """The most bytes held so far: by tensors on a GPU, else by the whole process."""
+        if self.type == "cuda":
+            return torch.cuda.max_memory_allocated()
+        if platform.system() == "Windows":
+            return psutil.Process().memory_info().peak_wset
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if platform.system() == "Darwin" else 1024)
+
+    def release_memory(self) -> None:
+        gc.collect()
+        allocator.give_back()
+        if not self.is_cpu:
+            torch.get_device_module(self.torch_device).empty_cache()
+
+    def reusing_memory(self) -> AbstractContextManager[Any]:
+        """For a run of similar steps. A GPU's allocator does this by itself."""
+        return allocator.reusing_memory() if self.is_cpu else nullcontext()
+
+    def memory_ceiling(self) -> allocator.Ceiling:
+        """To be kept after each of those steps."""
+        return allocator.Ceiling(enabled=self.is_cpu)
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "device": self.type,
+            "name": self.name,
+            "processes": processes.count(),
+            "threads": torch.get_num_threads(),
+            "system": platform.system(),
+        }
+
+
+@cache
+def _detect() -> Device:
+    torch_device, cpu = launch.state().device, torch.cpu.get_capabilities()
+    if torch_device.type == "cuda":
+        return Device(
+            torch_device,
+            torch.cuda.get_device_name(),
+            has_bf16=torch.cuda.is_bf16_supported(including_emulation=False),
+            has_flash_attention=(
+                torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability()[0] >= 8
+            ),
+            has_cuda_graphs=True,
+            raises_out_of_memory=True,
+            spreads_models=True,
+            vocab_multiple=64,
+            softmax_chunk=2**25,
+        )
+    name = str(cpu.get("cpu_name") or platform.machine())
+    if torch_device.type != "cpu":
+        return Device(torch_device, name)
+    return Device(
+        torch_device,
+        name,
+        has_bf16=bool(cpu.get("avx512_bf16") or cpu.get("amx_bf16")),
+        has_onednn=torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX"),
+        softmax_chunk=2**19,  # so that they stay in the cache
+        saturating_tokens=2048,
+    )
+
+
+_substitutes: list[Device] = []
+
+
+def current_device() -> Device:
+    return _substitutes[-1] if _substitutes else _detect()
+
+
+@contextmanager
+def using_device(device: Device) -> Iterator[Device]:
+    """Run as if on `device`, which is how tests take the paths of other hardware."""
+    _substitutes.append(device)
+    try:
+        yield device
+    finally:
+        _substitutes.pop()

@@ -1,0 +1,1 @@
+"""The generator: sampling, and the KV cache that it decodes with."""

@@ -1,0 +1,136 @@
+"""Who may attend to whom in a packed row."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import groupby
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tuneline.devices.device import Device
+
+_SHORT = 48  # below this mean length, a call for each segment costs more than a little padding
+
+
+def starts(lengths: np.ndarray) -> np.ndarray:
+    return np.cumsum(lengths) - lengths
+
+
+def ranges(first: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Runs of consecutive numbers, end to end: [5, 0], [2, 3] -> [5, 6, 0, 1, 2]."""
+    return np.arange(lengths.sum()) + np.repeat(first - starts(lengths), lengths)
+
+
+class Segments:
+    """Consecutive runs of queries, each with its own consecutive run of keys.
+
+    `key_index` [K] gathers the keys from the row first, which is how several replies share one prompt. A run with more
+    keys than queries is aligned at its end, so that its last query sees every key.
+
+    Not a dataclass, so that FSDP and activation checkpointing pass it along untouched.
+    """
+
+    key_starts: np.ndarray | None = None  # in decoding: a run has one query, and its keys lie together from here on
+
+    def __init__(
+        self, queries: np.ndarray, keys: np.ndarray, device: Device, key_index: np.ndarray | None = None
+    ) -> None:
+        self.queries, self.keys, self.device = queries, keys, device
+        self.max_seqlen = int(queries.max()), int(keys.max())
+        self.key_index = None if key_index is None else device.tensor(key_index)
+        bounds = np.pad(np.cumsum([queries, keys], axis=1), ((0, 0), (1, 0))).astype(np.int32)
+        self.cu_seqlens_q, self.cu_seqlens_k = (device.tensor(row) for row in bounds)
+
+    @cached_property
+    def grid(self) -> "Grid":
+        """The segments as a few rectangular blocks, for devices without a variable-length kernel."""
+        shapes = list(zip(self.queries.tolist(), self.keys.tolist(), strict=True))
+        if self.keys.mean() >= _SHORT or len(set(shapes)) == 1:
+            runs = [np.array(list(run)) for _, run in groupby(shapes)]
+            return Grid([Block(run[:, 0], run[:, 1], self.device) for run in runs], key_index=self.key_index)
+
+        by_size = defaultdict(list)
+        for number, shape in enumerate(shapes):
+            by_size[(max(*shape, 16) - 1).bit_length()].append(number)
+        groups = list(by_size.values())
+        query_index, real = _padded_index(self.queries, groups)
+        key_index = self.device.tensor(_padded_index(self.keys, groups)[0])
+        restore = np.flatnonzero(real)[np.argsort(query_index[real])]
+        return Grid(
+            [Block(self.queries[group], self.keys[group], self.device) for group in groups],
+            self.device.tensor(query_index),
+            key_index if self.key_index is None else self.key_index[key_index],
+            self.device.tensor(restore),
+        )
+
+
+def _padded_index(lengths: np.ndarray, groups: list[list[int]]) -> tuple[np.ndarray, np.ndarray]:
+    """Positions that lay each group out as a rectangle, and which of them are real. Padding repeats a real token."""
+    first, index, real = starts(lengths), [], []
+    for group in groups:
+        steps, length = np.arange(lengths[group].max()), lengths[group, None]
+        index.append((first[group, None] + np.minimum(steps, length - 1)).ravel())
+        real.append((steps < length).ravel())
+    return np.concatenate(index), np.concatenate(real)
+
+
+@dataclass
+class Block:
+    """Segments with these numbers of queries and keys, padded to the longest."""
+
+    queries: np.ndarray
+    keys: np.ndarray
+    device: Device
+    _masks: dict[tuple[bool, int | None, torch.dtype], Tensor | None] = field(default_factory=dict)
+
+    @cached_property
+    def shape(self) -> tuple[int, int, int]:
+        return len(self.queries), int(self.queries.max()), int(self.keys.max())
+
+    def mask(self, causal: bool, window: int | None, dtype: torch.dtype) -> Tensor | None:
+        """To add to the scores: [segments, 1, queries, keys]. None where every key is visible. All layers share it."""
+        if (causal, window, dtype) not in self._masks:
+            _, queries, keys = self.shape
+            lengths, shift = (
+                torch.from_numpy(values)[:, None, None] for values in (self.keys, self.keys - self.queries)
+            )
+            hidden = torch.arange(keys) >= lengths
+            if causal or window:
+                ahead = torch.arange(keys) - torch.arange(queries)[:, None] - shift
+                hidden = hidden | (causal & (ahead > 0)) | (ahead.abs() >= (window or queries + keys))
+            mask = torch.zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, torch.finfo(dtype).min / 2)
+            self._masks[causal, window, dtype] = mask[:, None].to(self.device.torch_device) if hidden.any() else None
+        return self._masks[causal, window, dtype]
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Gather queries and keys by these indices, attend block by block, and gather the results by `restore`."""
+
+    blocks: list[Block]
+    query_index: Tensor | None = None
+    key_index: Tensor | None = None
+    restore: Tensor | None = None
+
+
+class Packing:
+    """The segments of one batch: its own, and for a translation the source's and those between the two."""
+
+    def __init__(self, own: Segments, source: Segments | None = None, cross: Segments | None = None) -> None:
+        self.own, self.source, self.cross = own, source, cross
+        self.used = False
+
+    def all(self) -> list[Segments]:
+        return [segments for segments in (self.own, self.source, self.cross) if segments is not None]
+
+    def with_earlier(self, key: Tensor, value: Tensor) -> list[Tensor]:
+        """What `key_index` gathers from. Only in decoding is that more than the row's own keys and values."""
+        return [key, value]
+
+    def for_layer(self, module: torch.nn.Module) -> Segments:
+        self.used = True
+        if self.source is None or self.cross is None:
+            return self.own
+        return self.cross if module.is_cross_attention else self.own if module.is_causal else self.source

@@ -1,0 +1,47 @@
+"""A recipe's `train` block as transformers' `TrainingArguments`, from which its optimizer and schedule are made."""
+
+from typing import Any
+
+import torch
+from transformers import Trainer, TrainingArguments, get_scheduler
+
+from tuneline.devices.device import current_device
+from tuneline.errors import UserError, blame
+from tuneline.recipe.sections import Train
+
+_FOR_THE_LOOP = {"gradient_accumulation_steps", "logging_steps", "save_steps", "save_total_limit"}
+
+
+def training_arguments(
+    train: Train, seed: int, precision: str, folder: str, kind: Any = TrainingArguments, **extra: Any
+) -> Any:
+    """`kind` is that class or TRL's subclass of it."""
+    fields = {
+        "ddp_find_unused_parameters": False,
+        **train.model_dump(exclude=_FOR_THE_LOOP, exclude_none=True),
+        "output_dir": folder,
+        "seed": seed,
+        "use_cpu": current_device().is_cpu,
+        "bf16": precision == "bf16",
+        "fp16": precision == "fp16",
+        "activation_checkpointing": False,
+        "disable_tqdm": True,
+    }
+    arguments = kind(**fields | extra)
+    if precision == "fp32":
+        arguments.mixed_precision = "no"  # whatever the launcher was told
+    return arguments
+
+
+def check_arguments(train: Train, precision: str) -> None:
+    """Try the optimizer and the schedule on one weight, so that a mistake in them stops a recipe before it starts."""
+    with blame("train", ValueError, TypeError, ImportError, KeyError):
+        if train.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):
+            raise UserError("that schedule follows held-out scores, and nothing is tuned on those")
+        if any(word in train.optim for word in ("schedule_free", "lomo", "layerwise")):
+            raise UserError(f"the optimizer {train.optim} needs a training step of its own")
+        arguments = training_arguments(train, 0, precision, ".")
+        model = torch.nn.Linear(1, 1)
+        Trainer.get_optimizer_cls_and_kwargs(arguments, model)
+        optimizer = torch.optim.SGD(model.parameters(), lr=train.learning_rate or 1.0)
+        get_scheduler(arguments.lr_scheduler_type, optimizer, 1, 10**6, arguments.lr_scheduler_kwargs)

@@ -1,0 +1,50 @@
+"""What the loop asks of an engine: a step's micro-batches, and each one's loss."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tuneline.data.example import Example
+from tuneline.engine.training.steps import MicroBatch, Step
+from tuneline.objectives.base import Objective
+from tuneline.patching import Patch, patch_attrs
+
+
+class Engine(ABC):
+    """`trainer` is never run. It makes the Accelerator, the optimizer and the schedule, just as a stock run would."""
+
+    def __init__(self, model: Any, objective: Objective, trainer: Any) -> None:
+        self.model, self.objective, self.trainer = model, objective, trainer
+        self.names = ("loss", *objective.logged)
+        self.patches = _no_dropout(model) if objective.needs.no_dropout else []
+
+    def active(self) -> AbstractContextManager[Any]:
+        """Around forward and backward passes. Outside it the model is a plain one."""
+        return patch_attrs(self.patches)
+
+    @abstractmethod
+    def micro_batches(self, step: Step) -> list[MicroBatch]: ...
+
+    @abstractmethod
+    def sums(self, wrapped: Any, examples: Sequence[Example]) -> Tensor:
+        """The objective's sums, in the order of `names`. `wrapped` is the model as Accelerate has prepared it."""
+
+    @abstractmethod
+    def completion_log_probs(self, examples: Sequence[Example]) -> Tensor:
+        """[C], rounded just as in `sums`."""
+
+    def accumulate(self, wrapped: Any, micro_batch: MicroBatch, backward: Callable[[Tensor], None]) -> Tensor:
+        """Add the micro-batch's gradient, and return its part of the step's sums."""
+        sums = self.sums(wrapped, micro_batch.examples) * micro_batch.scale
+        backward(sums[0])
+        return sums.detach()
+
+
+def _no_dropout(model: Any) -> list[Patch]:
+    rates = [(module, name) for module in model.modules() for name in ("attention_dropout", "dropout")]
+    rates += [(module, "p") for module in model.modules() if isinstance(module, torch.nn.Dropout)]
+    return [(module, name, 0.0) for module, name in rates if isinstance(getattr(module, name, None), float)]

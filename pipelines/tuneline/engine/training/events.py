@@ -1,0 +1,31 @@
+"""What happens during training, written to a JSON Lines file as it happens."""
+
+import json
+import math
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tuneline import storage
+from tuneline.devices import processes
+
+
+class EventLog:
+    """It starts from the events of a checkpoint, so steps that were lost leave no trace in the file."""
+
+    def __init__(self, path: Path, earlier: Sequence[dict[str, Any]] = ()) -> None:
+        self.path = path
+        self.events = [{"event": "log"} | event for event in earlier]  # the Trainer of 0.2.0 stored only that kind
+        processes.once(lambda: storage.write_text(path, "".join(json.dumps(event) + "\n" for event in self.events)))
+
+    def add(self, event: str, step: int, **values: float) -> None:
+        finite = {name: value for name, value in values.items() if math.isfinite(value)}  # JSON has no others
+        self.events.append({"event": event, "time": round(time.time(), 3), "step": step} | finite)
+        if processes.rank() == 0:
+            with self.path.open("a", encoding="utf-8") as file:
+                file.write(json.dumps(self.events[-1]) + "\n")
+
+    def of_kind(self, kind: str) -> list[dict[str, Any]]:
+        chosen = (event for event in self.events if event["event"] == kind)
+        return [{name: value for name, value in event.items() if name not in ("event", "time")} for event in chosen]

@@ -1,0 +1,130 @@
+"""The training loop, for every kind of stage and both engines."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tuneline import storage
+from tuneline.console import say
+from tuneline.devices import processes
+from tuneline.devices.device import current_device
+from tuneline.engine.training.checkpoints import STATE, Checkpoints
+from tuneline.engine.training.engine import Engine
+from tuneline.engine.training.events import EventLog
+from tuneline.engine.training.monitor import Monitor
+from tuneline.engine.training.optimization import Optimization, required_files
+from tuneline.engine.training.steps import Step, StepSource
+from tuneline.errors import Interrupted, UserError
+from tuneline.recipe.sections import Train
+
+_LOGGED_POINTS = 200
+
+
+@dataclass(frozen=True)
+class Validation:
+    """Every so many `steps`, and after the last, the loop stops to call `score` and records what that returns."""
+
+    steps: int
+    score: Callable[[], dict[str, float]]
+
+
+class Loop:
+    """It starts from the latest whole checkpoint, if there is one."""
+
+    def __init__(self, engine: Engine, source: StepSource, seed: int, checkpoints: Checkpoints, events: Path) -> None:
+        self.engine, self.source, self.seed, self.checkpoints = engine, source, seed, checkpoints
+        self.device = current_device()
+        self.optimization = Optimization(engine.trainer, source.total)
+        state: dict[str, Any] = {}
+        if checkpoint := checkpoints.latest([STATE, *required_files()]):
+            self.optimization.load(checkpoint)
+            state = storage.read_json(checkpoint / STATE)
+        self.done: int = state.get("global_step", 0)
+        self.events = EventLog(events, state.get("log_history", ()))
+        self.unlogged = [torch.tensor(sums, device=self.device.torch_device) for sums in state.get("unlogged", ())]
+        self.monitor = Monitor()
+
+    def run(self, train: Train, validation: Validation | None = None) -> None:
+        total, monitor = self.source.total, self.monitor
+        logging_steps = _in_steps(train.logging_steps, total) or max(1, total // _LOGGED_POINTS)
+        save_steps = _in_steps(train.save_steps, total)
+        if self.done:
+            say(f"  resuming from step {self.done:,} of {total:,}")
+            self.events.add("resume", self.done)
+        with monitor.watching(total, self.done):
+            while self.done < total:
+                step = self.source.step(self.done)
+                update = self.train_step(step)
+                self.done += 1
+                last = self.done == total
+                if self.done == 1 or self.done % logging_steps == 0 or last:
+                    self._log(update)
+                if validation and (self.done % validation.steps == 0 or last):
+                    self.events.add("validation", self.done, **validation.score())
+                stop_signal = monitor.step_done(sum(example.num_tokens for example in step.values()))
+                if stop_signal:
+                    say("  saving before stopping")
+                    self._checkpoint()
+                    raise Interrupted(stop_signal, f"Stopped. {self.checkpoints.status()}")
+                # After the last step the model itself is saved, and a checkpoint would only delay that.
+                if not last and (monitor.save_is_due or (save_steps and self.done % save_steps == 0)):
+                    self._checkpoint()
+        self._require_finite_weights()
+
+    def train_step(self, step: Step) -> dict[str, Any]:
+        engine, optimization = self.engine, self.optimization
+        if not engine.model.training:
+            optimization.wrapped.train()
+        # Dropout follows from the step's number, so that no resume, probe or validation can change a later step.
+        self.device.seed(int(np.random.SeedSequence([self.seed, self.done, processes.rank()]).generate_state(1)[0]))
+        micro_batches, sums = engine.micro_batches(step), []
+        with engine.active():
+            for number, micro_batch in enumerate(micro_batches, 1):
+                with optimization.accumulating(last=number == len(micro_batches)):
+                    sums.append(engine.accumulate(optimization.wrapped, micro_batch, optimization.backward))
+        self.unlogged.append(torch.stack(sums).sum(0))  # left on the device, so that a GPU is not waited for
+        return optimization.step()
+
+    def _log(self, update: dict[str, Any]) -> None:
+        """Means over the steps since the last time."""
+        means = dict(zip(self.engine.names, self._gather_unlogged().mean(0).tolist(), strict=True))
+        self.unlogged = []
+        if not math.isfinite(means["loss"]):
+            raise self._diverged(f"the loss is {means['loss']}")
+        self.monitor.loss = means["loss"]
+        update = {name: float(value) for name, value in update.items() if value is not None}
+        self.events.add("log", self.done, **means, **update, epoch=self.done / self.source.steps_per_epoch)
+
+    def _gather_unlogged(self) -> Tensor:
+        """[steps, names], as the mean over the processes."""
+        mine = torch.stack(self.unlogged).cpu() if self.unlogged else torch.empty(0)
+        return torch.stack(processes.gather(mine)).mean(0)
+
+    def _checkpoint(self) -> None:
+        with self.monitor.saving():
+            self._require_finite_weights()
+            unlogged = self._gather_unlogged().tolist()
+            state = {"global_step": self.done, "log_history": self.events.events, "unlogged": unlogged}
+            self.checkpoints.save(self.done, state, self.optimization.save)
+        self.events.add("checkpoint", self.done)
+
+    def _require_finite_weights(self) -> None:
+        if not self.optimization.weights_are_finite():
+            raise self._diverged("the weights are no longer finite")
+
+    def _diverged(self, symptom: str) -> UserError:
+        saved = self.checkpoints.saved()
+        kept = f" The last good checkpoint is {saved[-1]}." if saved else ""
+        advice = "Lower `train.learning_rate`, or try `precision: fp32`."
+        return UserError(f"training diverged: {symptom} at step {self.done}. {advice}{kept}")
+
+
+def _in_steps(setting: float | None, total: int) -> int:
+    """As in `TrainingArguments`, a value below 1 is a share of the run."""
+    return 0 if setting is None else math.ceil(setting * total if setting < 1 else setting)

@@ -1,0 +1,116 @@
+"""The model, its optimizer and its schedule as Accelerate has prepared them, and their files in a checkpoint."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import utils
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from transformers.integrations.deepspeed import deepspeed_init, deepspeed_load_checkpoint
+
+from tuneline.devices import launch, processes
+from tuneline.devices.cpu_clipping import clip_in_next_step, clips_while_stepping
+
+_WEIGHTS, _OPTIMIZER, _SCHEDULER, _SCALER = "trained.safetensors", "optimizer.pt", "scheduler.pt", "scaler.pt"
+
+
+def required_files() -> list[str]:
+    """What no checkpoint can be without. Sharded ones are laid out by their libraries."""
+    return [_SCHEDULER] if launch.is_sharded() else [_SCHEDULER, _WEIGHTS, _OPTIMIZER]
+
+
+class Optimization:
+    def __init__(self, trainer: Any, total_steps: int) -> None:
+        self.model, self.accelerator, self.max_grad_norm = (
+            trainer.model,
+            trainer.accelerator,
+            trainer.args.max_grad_norm,
+        )
+        self.deepspeed, self.fsdp = trainer.is_deepspeed_enabled, trainer.is_fsdp_enabled
+        optimizer = deepspeed_init(trainer, total_steps)[0] if self.deepspeed else trainer.create_optimizer()
+        self.wrapped, self.optimizer = self.accelerator.prepare(self.model, optimizer)
+        self.scheduler = trainer.create_scheduler(total_steps, self.optimizer)
+
+    @contextmanager
+    def accumulating(self, last: bool) -> Iterator[None]:
+        """Around a micro-batch. The processes exchange gradients only after the step's last one, unless sharded."""
+        self.accelerator.sync_gradients = last
+        # FSDP without its sync would hold whole gradients, which is what sharding is meant to avoid.
+        with nullcontext() if last or self.fsdp or self.deepspeed else self.accelerator.no_sync(self.wrapped):
+            yield
+
+    def backward(self, loss: Tensor) -> None:
+        self.accelerator.backward(loss, **({"scale_wrt_gas": False} if self.deepspeed else {}))
+
+    def step(self) -> dict[str, Any]:
+        """Update the weights. Returns the gradient's norm before clipping, and the learning rate that was used."""
+        used = {"grad_norm": self._clip(), "learning_rate": self.scheduler.get_last_lr()[0]}
+        self.optimizer.step()
+        if not self.accelerator.optimizer_step_was_skipped:  # as it is when fp16 overflows
+            self.scheduler.step()
+        self.optimizer.zero_grad()
+        return used
+
+    def _clip(self) -> Any:
+        if self.max_grad_norm and not launch.is_sharded() and clips_while_stepping(self.optimizer.optimizer):
+            return clip_in_next_step(self.optimizer.optimizer, self.max_grad_norm)
+        return self.accelerator.clip_grad_norm_(self.model.parameters(), self.max_grad_norm or math.inf)
+
+    def weights_are_finite(self) -> bool:
+        weights = [weight.detach() for weight in self._trained().values()]
+        shards = [weight.to_local() if hasattr(weight, "to_local") else weight for weight in weights]
+        finite = bool(torch.stack([shard.sum() for shard in shards]).isfinite().all())
+        return not processes.largest([not finite])[0]
+
+    def save(self, folder: Path) -> None:
+        """Every process takes part."""
+        if self.deepspeed:
+            self.wrapped.save_checkpoint(str(folder), exclude_frozen_parameters=self._has_adapter)
+        elif self.fsdp:
+            plugin = self.accelerator.state.fsdp_plugin
+            utils.save_fsdp_model(plugin, self.accelerator, self.wrapped, str(folder), adapter_only=True)
+            utils.save_fsdp_optimizer(plugin, self.accelerator, self.optimizer, self.wrapped, str(folder))
+        elif processes.rank() == 0:
+            # Just what is trained, under its name in memory: the rest is rebuilt, and stock files can rename weights.
+            save_file(
+                {name: weight.detach().contiguous() for name, weight in self._trained().items()}, folder / _WEIGHTS
+            )
+            torch.save(self.optimizer.state_dict(), folder / _OPTIMIZER)
+        if processes.rank() == 0:
+            torch.save(self.scheduler.state_dict(), folder / _SCHEDULER)
+            if self.accelerator.scaler:
+                torch.save(self.accelerator.scaler.state_dict(), folder / _SCALER)
+
+    def load(self, folder: Path) -> None:
+        if self.deepspeed:
+            deepspeed_load_checkpoint(self.wrapped, str(folder), load_module_strict=not self._has_adapter)
+        elif self.fsdp:
+            plugin = self.accelerator.state.fsdp_plugin
+            utils.load_fsdp_model(plugin, self.accelerator, self.wrapped, str(folder), adapter_only=True)
+            utils.load_fsdp_optimizer(plugin, self.accelerator, self.optimizer, self.wrapped, str(folder))
+        else:
+            saved = load_file(folder / _WEIGHTS)
+            for name, weight in self._trained().items():
+                weight.detach().copy_(saved[name])
+            self.optimizer.load_state_dict(torch.load(folder / _OPTIMIZER, "cpu", weights_only=True))
+        self.scheduler.load_state_dict(torch.load(folder / _SCHEDULER, weights_only=True))
+        if self.accelerator.scaler and (folder / _SCALER).exists():
+            self.accelerator.scaler.load_state_dict(torch.load(folder / _SCALER, weights_only=True))
+
+    def finish(self) -> tuple[Any, dict[str, Tensor]]:
+        """The model as it must now be called, and its weights, whole in the first process."""
+        if launch.is_sharded():
+            return self.wrapped, self.accelerator.get_state_dict(self.wrapped)
+        self.accelerator.unwrap_model(self.wrapped, keep_fp32_wrapper=False)  # takes autocast off again
+        return self.model, self.model.state_dict()
+
+    @property
+    def _has_adapter(self) -> bool:
+        return hasattr(self.model, "peft_config")
+
+    def _trained(self) -> dict[str, Tensor]:
+        return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}

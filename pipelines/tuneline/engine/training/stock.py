@@ -1,0 +1,123 @@
+"""The stock engines: the collators and losses of TRL's trainers and of the plain `Trainer`, in our loop."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import trl
+from datasets import Dataset
+from torch import Tensor
+from transformers import PrinterCallback, Trainer
+from transformers.integrations.neftune import activate_neftune, deactivate_neftune
+
+from tuneline.data.example import Example
+from tuneline.engine.layout import Layout
+from tuneline.engine.padded import pad
+from tuneline.engine.training.engine import Engine
+from tuneline.engine.training.steps import MicroBatch, Step, micro_batches
+from tuneline.errors import UserError
+from tuneline.models.lora import activate
+from tuneline.objectives.base import IGNORE, Objective, StockLoss
+
+
+class StockEngine(Engine):
+    """`sample` shows TRL what kind of rows there will be."""
+
+    def __init__(
+        self,
+        model: Any,
+        layout: Layout,
+        objective: Objective,
+        arguments: Callable[..., Any],
+        tokenizer: Any,
+        sample: Example,
+    ) -> None:
+        if (stock := objective.stock_loss()) is None:
+            raise UserError("no stock trainer has this stage's loss, so it needs a model that the packed engine runs")
+        self.layout, self.stock = layout, stock
+        if layout.head == "causal":
+            trainer = _trl_trainer(model, stock, arguments, tokenizer, sample)
+        else:
+            trainer = Trainer(model, arguments(), compute_loss_func=stock.compute_loss_func)
+        trainer.remove_callback(PrinterCallback)
+        super().__init__(model, objective, trainer)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with super().active(), ExitStack() as stack:
+            if alpha := self.trainer.args.neftune_noise_alpha:
+                stack.callback(deactivate_neftune, self.model, activate_neftune(self.model, alpha))
+            yield
+
+    def micro_batches(self, step: Step) -> list[MicroBatch]:
+        size = self.trainer.args.per_device_train_batch_size
+        return micro_batches(step, self.objective, dict.fromkeys(step, 1), size)
+
+    def sums(self, wrapped: Any, examples: Sequence[Example]) -> Tensor:
+        """The stock means, made sums again."""
+        loss = self.trainer.compute_loss(wrapped, self._collate(examples))
+        logs: dict[str, float] = {}
+        self.trainer.log(logs)  # TRL adds its metrics to them
+        self.trainer.state.log_history.clear()
+        means = torch.cat([loss[None], loss.new_tensor([logs[name] for name in self.objective.logged])])
+        return means * sum(map(self.objective.weight, examples))
+
+    def completion_log_probs(self, examples: Sequence[Example]) -> Tensor:
+        batch = self._collate(examples)
+        labels = batch["input_ids"].masked_fill(batch["completion_mask"] == 0, IGNORE)
+        output = self.model(
+            input_ids=batch["input_ids"], attention_mask=batch["attention_mask"], labels=labels, fused_lm_head=True
+        )
+        return output.log_probs.sum(1).view(-1, len(examples)).T.flatten()  # TRL puts all first completions first
+
+    def _collate(self, examples: Sequence[Example]) -> dict[str, Tensor]:
+        if any(((example.weights != 0) & (example.weights != 1)).any() for example in examples):
+            raise UserError("the stock trainers cannot weigh tokens, so this stage needs the packed engine")
+        if self.layout.head == "causal":
+            batch = self.trainer.data_collator([row for example in examples for row in self.stock.trl_rows(example)])
+        else:
+            batch = pad(examples, self.layout)
+        return {name: tensor.to(self.trainer.args.device) for name, tensor in batch.items()}
+
+
+class _OnlyTheLoss:
+    """Turns off what else a TRL trainer does when it is made."""
+
+    def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
+        """The examples are ids already, cut to length with every row counted."""
+        return dataset
+
+    def _precompute_ref_logps(self, dataset: Any, *_: Any) -> Any:
+        """We score the reference: TRL would reload it by name, or switch an earlier adapter off."""
+        return dataset
+
+    def _send_telemetry(self) -> None:
+        """A recipe sends nothing anywhere."""
+
+
+def _trl_trainer(model: Any, stock: StockLoss, arguments: Callable[..., Any], tokenizer: Any, sample: Example) -> Any:
+    adapter = {
+        name: weight.detach().clone()
+        for name, weight in model.named_parameters()
+        if weight.requires_grad and hasattr(model, "peft_config")
+    }
+    trainer_class, config_class = (getattr(trl, stock.trl_trainer + part) for part in ("Trainer", "Config"))
+    trainer = type(trainer_class.__name__, (_OnlyTheLoss, trainer_class), {})(
+        model,
+        args=arguments(config_class, max_length=None, **stock.trl_config),
+        train_dataset=Dataset.from_list(stock.trl_rows(sample)),
+        processing_class=tokenizer,
+    )
+    if adapter:
+        _restore_adapter(model, adapter)
+    return trainer
+
+
+def _restore_adapter(model: Any, trained: dict[str, Tensor]) -> None:
+    """TRL rounds a quantized model's adapter to bf16, and may add a copy of it that leaves an earlier one inactive."""
+    if "ref" in model.peft_config:
+        model.delete_adapter("ref")
+        activate(model, trained)
+    for name, weight in trained.items():
+        model.get_parameter(name).data = weight

@@ -1,0 +1,82 @@
+"""One stage's training: the engine is built and sized, the reference is scored, and the loop runs."""
+
+import time
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from tuneline.devices.device import current_device
+from tuneline.engine.scorer import Scorer
+from tuneline.engine.training import memory
+from tuneline.engine.training.arguments import training_arguments
+from tuneline.engine.training.checkpoints import Checkpoints
+from tuneline.engine.training.engine import Engine
+from tuneline.engine.training.loop import Loop, Validation
+from tuneline.engine.training.packed import PackedEngine
+from tuneline.engine.training.reference import WithReference, score_reference
+from tuneline.engine.training.steps import StepSource
+from tuneline.objectives.base import Objective
+from tuneline.recipe.schema import Trained
+
+
+@dataclass(frozen=True)
+class Result:
+    model: Any  # as it must be called: wrapped if it is sharded
+    weights: dict[str, Tensor]  # whole, in the first process
+    report: dict[str, Any]  # for metrics.json
+
+
+@dataclass(frozen=True)
+class Training:
+    scorer: Scorer  # whose model is trained, packed if it is
+    tokenizer: Any
+    objective: Objective
+    source: StepSource
+    spec: Trained
+    seed: int
+    checkpoints: Checkpoints
+    events: Path
+    validation: Validation | None = None
+
+    def run(self) -> Result:
+        """Train the model in place, from its latest checkpoint if it has one."""
+        started, device, config = time.monotonic(), current_device(), self.scorer.model.config
+        # The Trainer turns the cache off, and TRL names EOS as padding, whose embedding a later stage could not train.
+        untouched = {name: getattr(config, name) for name in ("use_cache", "pad_token_id") if hasattr(config, name)}
+        with device.reusing_memory():
+            engine, source = self._engine(), self.source
+            if self.objective.needs.reference:
+                score = partial(score_reference, engine, source, self.scorer.precision)
+                source = WithReference(source, dict(self.checkpoints.remember("reference", score)))
+            loop = Loop(engine, source, self.seed, self.checkpoints, self.events)
+            resumed_from = loop.done
+            loop.run(self.spec.train, self.validation)
+        config.update(untouched)
+
+        seconds = time.monotonic() - started
+        speed = {
+            "train_seconds": seconds,
+            "tokens_per_second": loop.monitor.tokens / seconds,
+            "peak_memory_bytes": device.peak_memory(),
+        }
+        report = {"resumed_from_step": resumed_from, "steps": loop.done, "history": loop.events.of_kind("log")}
+        if self.validation:
+            report["validation"] = loop.events.of_kind("validation")
+        return Result(*loop.optimization.finish(), report | {"speed": speed})
+
+    def _engine(self) -> Engine:
+        scorer, train = self.scorer, self.spec.train
+        arguments = partial(training_arguments, train, self.seed, scorer.precision, str(self.checkpoints.folder))
+        if scorer.packed:
+            engine = PackedEngine(scorer.packed, self.objective, arguments)
+            engine.fit_to_device(self.source, self.spec, scorer.precision, self.checkpoints)
+            return engine
+        from tuneline.engine.training.stock import StockEngine
+
+        sample = self.source.heaviest_step()[-1]
+        stock = StockEngine(scorer.model, scorer.layout, self.objective, arguments, self.tokenizer, sample)
+        memory.set_activation_checkpointing(scorer.model, bool(train.activation_checkpointing))
+        return stock

@@ -1,0 +1,16 @@
+"""Translating, for `predict` and for a stage's scores alike."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tuneline.engine.generation.generator import Generator, stop_ids_of
+from tuneline.engine.generation.sampling import Request, SamplingParams
+
+
+def translate(model: Any, tokenizer: Any, sources: Sequence[Any], precision: str, beams: int = 1) -> list[str]:
+    """A translation may be about three times as long as its source. Limits come in steps, so that batches are large."""
+    limits = [3 * -(-len(source) // 8) * 8 + 8 for source in sources]
+    requests = [Request(source, max_new_tokens=limit) for source, limit in zip(sources, limits, strict=True)]
+    params = SamplingParams(max(limits), beams=beams, stop_token_ids=stop_ids_of(model, tokenizer.eos_token_id))
+    results = Generator(model, precision).generate_batch(requests, params)
+    return [tokenizer.decode(only.token_ids, skip_special_tokens=True).strip() for (only,) in results]

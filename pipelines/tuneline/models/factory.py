@@ -1,0 +1,99 @@
+"""The model that a stage trains: how it is made from the stage's start, and how the result is saved."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import set_seed
+
+from tuneline.devices import launch
+from tuneline.errors import UserError
+from tuneline.models import load
+from tuneline.models.describe import Head, head_of
+from tuneline.models.locate import ModelRef
+from tuneline.models.lora import Weights, add_lora, save_adapter
+from tuneline.models.merge import load_merged, merge_adapter
+from tuneline.recipe.schema import Trained
+
+
+@dataclass(frozen=True)
+class ModelFactory:
+    model_ref: ModelRef | None  # None for fresh weights
+    config: Any
+    head: Head
+    labels: Sequence[str]
+    spec: Trained
+    precision: str
+    seed: int
+
+    @property
+    def saves_adapter(self) -> bool:
+        """A LoRA classifier is saved merged, because an adapter's files have no place for its labels."""
+        return self.spec.lora is not None and not self.labels
+
+    @property
+    def quantization(self) -> str | None:
+        inherited = self.model_ref.metadata.get("quantization") if self.model_ref and self.saves_adapter else None
+        return self.spec.quantization or inherited
+
+    def skeleton(self) -> Any:
+        """The model's shapes, with what is trained marked."""
+        model = load.skeleton(
+            self.config, self.head, self.labels, bool(self.model_ref and self.model_ref.trust_remote_code)
+        )
+        with torch.device("meta"):
+            return add_lora(model, self.spec.lora, self.head) if self.spec.lora else model
+
+    def build(self) -> Any:
+        """The same weights each time, newly drawn ones included."""
+        set_seed(self.seed)
+        if self.model_ref is None:
+            model = load.build(self.config, self.head, self.labels)
+        elif self.spec.lora is None:
+            model = self._plain(self.model_ref, torch.float32)
+        else:
+            model = add_lora(self._frozen(self.model_ref), self.spec.lora, self.head)
+            for weight in model.parameters():
+                if weight.requires_grad:
+                    weight.data = weight.data.float()
+            if not launch.is_sharded():  # FSDP wants one dtype in each unit
+                load.halve_frozen_layers(model, self.precision)
+        return load.place(model)
+
+    def _plain(self, model_ref: ModelRef, dtype: Any) -> Any:
+        return load_merged(model_ref, self.head, dtype, self.labels, new_head=True)
+
+    def _frozen(self, model_ref: ModelRef) -> Any:
+        if model_ref.base() and self.saves_adapter:
+            if head_of(model_ref) != self.head:
+                raise UserError(f"{model_ref.name} is an adapter for another task; put a `merge` stage between")
+        elif model_ref.base():
+            if self.quantization:
+                raise UserError(f"{model_ref.name} is an adapter; put a `merge` stage before a quantized classifier")
+            return self._plain(model_ref, torch.float32)
+        return load.load_frozen(model_ref, self.head, self.precision, self.quantization, self.labels)
+
+    def save(self, model: Any, weights: Weights, folder: Path) -> dict[str, Any]:
+        """Write the trained `weights` of `model`, and return what the folder's metadata must say about them."""
+        if self.model_ref and self.saves_adapter:
+            base = self.model_ref.base() or self.model_ref
+            save_adapter(model, weights, base, folder)
+            return {"quantization": self.quantization} | (
+                {"base_id": base.metadata["id"]} if "id" in base.metadata else {}
+            )
+        if self.model_ref and self.spec.lora:
+            trained = {name: weights[name] for name, weight in model.named_parameters() if weight.requires_grad}
+            quantized = self.quantization and load.load_weights(
+                self.model_ref, self.head, "auto", self.quantization, self.labels, True
+            )
+            whole = add_lora(self._plain(self.model_ref, torch.float32), self.spec.lora, self.head)
+            whole.load_state_dict(trained, strict=False)
+            whole.config.pad_token_id = model.config.pad_token_id
+            merge_adapter(whole, quantized).save_pretrained(folder)
+        else:
+            # Gathered from their shards, tied weights are separate copies, and both would be saved.
+            tied = {name: weights[source] for name, source in model.all_tied_weights_keys.items()}
+            model.save_pretrained(folder, state_dict=weights | tied)
+        return {}

@@ -1,0 +1,73 @@
+"""What an objective tells the engine, and what the engine gives it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from tuneline.data.example import Example
+
+IGNORE = -100  # as in transformers: a label that is not in the loss
+REFERENCE = "reference_log_probs"  # the extra that holds, for each completion, its log-probability at step 0
+
+
+@dataclass(frozen=True)
+class Targets:
+    """A micro-batch's tokens in the loss. Padding, if there is any, has the id IGNORE and the weight 0."""
+
+    ids: Tensor  # [S]
+    weights: Tensor  # [S]
+    completion_ids: Tensor  # [S]: the completion that each belongs to, counted across the examples
+    num_completions: int
+    extras: Mapping[str, Tensor]  # the examples' extras, end to end
+
+    def sum_by_completion(self, values: Tensor) -> Tensor:
+        """[S] -> [C], weighted. Not with `index_add`, whose order varies on a GPU."""
+        completions = torch.arange(self.num_completions, device=values.device)[:, None]
+        return (values * self.weights * (self.completion_ids == completions)).sum(1)
+
+
+@dataclass(frozen=True)
+class Needs:
+    logits: bool = False  # the outputs are logits [S, V], and not the targets' log-probabilities [S]
+    label_smoothing: float = 0.0  # of those log-probabilities
+    reference: bool = False  # the extra REFERENCE
+    no_dropout: bool = False
+
+
+@dataclass(frozen=True)
+class StockLoss:
+    """How the stock trainers compute the same loss."""
+
+    trl_trainer: str  # for causal models: the name before `Trainer` and `Config`
+    trl_rows: Callable[[Example], list[dict[str, Any]]]  # as that trainer's collator takes them
+    trl_config: Mapping[str, Any] = field(default_factory=dict)
+    compute_loss_func: Callable[..., Tensor] | None = None  # for the `Trainer` of other models
+
+
+class Objective(ABC):
+    """A step's loss is the sum of its micro-batches' losses over the sum of its examples' weights.
+
+    So its gradient is the same however the step is split across micro-batches and devices.
+    """
+
+    logged: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    def needs(self) -> Needs:
+        return Needs()
+
+    @abstractmethod
+    def weight(self, example: Example) -> float:
+        """The example's part of the step's denominator."""
+
+    @abstractmethod
+    def sums(self, outputs: Tensor, targets: Targets) -> dict[str, Tensor]:
+        """A micro-batch's `loss` and each of `logged`, summed. All are divided by the step's weight."""
+
+    def stock_loss(self) -> StockLoss | None:
+        """None if no stock trainer has this loss. Such an objective runs only packed."""
+        return None

@@ -1,0 +1,74 @@
+"""What a stored lock or fingerprint means by a key that it does not have.
+
+Up to 0.2.0, fingerprints left out every default and locks every null. A key that is added later is missing from all
+that was stored before. So these values never change with the defaults, and a new key is entered here with the value
+that gives the old behaviour.
+"""
+
+from typing import Any
+
+_DATA = dict.fromkeys(("eval_source", "name", "eval_split", "limit", "eval_limit")) | {"split": "train", "columns": {}}
+_LORA: dict[str, Any] = {
+    **dict.fromkeys(("target_modules", "exclude_modules", "modules_to_save", "layers_to_transform", "layers_pattern")),
+    "r": 8,
+    "lora_alpha": 8,
+    "lora_dropout": 0.0,
+    "rank_pattern": {},
+    "alpha_pattern": {},
+    "bias": "none",
+    "init_lora_weights": True,
+    "use_rslora": False,
+    "use_dora": False,
+}
+_TRAIN = {
+    **dict.fromkeys(("lr_scheduler_kwargs", "optim_args", "neftune_noise_alpha", "data_seed")),
+    **dict.fromkeys(("activation_checkpointing", "torch_compile", "tf32")),
+    "per_device_train_batch_size": 8,
+    "gradient_accumulation_steps": 1,
+    "num_train_epochs": 3.0,
+    "max_steps": -1,
+    "learning_rate": 5e-5,
+    "lr_scheduler_type": "linear",
+    "warmup_steps": 0,
+    "optim": "adamw_torch_fused",
+    "weight_decay": 0.0,
+    "adam_beta1": 0.9,
+    "adam_beta2": 0.999,
+    "adam_epsilon": 1e-8,
+    "max_grad_norm": 1.0,
+    "label_smoothing_factor": 0.0,
+    "full_determinism": False,
+    "train_sampling_strategy": "random",
+    "dataloader_drop_last": False,
+}
+_TRAINED = {
+    **dict.fromkeys(("max_length", "lora", "quantization", "global_batch_size", "micro_batch_tokens")),
+    "train": _TRAIN,
+    "precision": "auto",
+    "engine": "auto",
+}
+_SUPERVISED = _TRAINED | {"segment_words": None}
+_KINDS: dict[str, dict[str, Any]] = {
+    "tokenizer": {"algorithm": "bpe", "vocab_size": 16_000, "lowercase": False, "special_tokens": True},
+    "mlm": _SUPERVISED | {"mlm_probability": 0.15},
+    "classification": _SUPERVISED | {"class_weights": None},
+    "tagging": _SUPERVISED,
+    "translation": _SUPERVISED | {"prefix": None},
+    "sft": _TRAINED,
+    "dpo": _TRAINED | {"beta": 0.1, "loss_type": "sigmoid"},
+    "merge": {"precision": "auto"},
+}
+NO_LONGER_COUNTED = ("prompts", "train.ddp_find_unused_parameters", "train.ddp_bucket_cap_mb")  # in fingerprints
+
+
+def with_implied_keys(stage: Any) -> Any:
+    """A stored stage with every key that it left out. What is not a stage is left for the schema to refuse."""
+    if not isinstance(stage, dict):
+        return stage
+    filled = _KINDS.get(str(stage.get("kind")), {}) | stage
+    for name, implied in (("train", _TRAIN), ("lora", _LORA)):
+        if isinstance(filled.get(name), dict):
+            filled[name] = implied | filled[name]
+    if isinstance(filled.get("data"), list):
+        filled["data"] = [_DATA | entry if isinstance(entry, dict) else entry for entry in filled["data"]]
+    return filled

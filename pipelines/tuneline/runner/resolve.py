@@ -1,0 +1,72 @@
+"""Finding each stage's inputs, and whether it is to be reused, resumed or run. Imports no torch."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from tuneline.data.sources.refs import DataRefs, listing
+from tuneline.devices import processes
+from tuneline.errors import UserError, blame
+from tuneline.models.locate import ModelRef, pin_model
+from tuneline.recipe.schema import Recipe, Stage, Trained, starts_from, upstream
+from tuneline.runner.fingerprint import Fingerprint, changes, fingerprint
+from tuneline.runner.folder import StageFolder
+from tuneline.stages import Job
+
+
+@dataclass(frozen=True)
+class StagePlan:
+    name: str
+    job: Job
+    fingerprint: Fingerprint
+    action: Literal["reuse", "resume", "run"]
+    reason: str
+    folder: StageFolder | None  # the one with this fingerprint, which may have been set aside
+
+
+def resolve_stages(
+    recipe: Recipe, run_folder: Path, trust_remote_code: bool = False, smoke: bool = False
+) -> dict[str, StagePlan]:
+    plans: dict[str, StagePlan] = {}
+    for name, spec in recipe.stages.items():
+        with blame(name):
+            sources = [DataRefs.of(data) for data in getattr(spec, "data", [])]
+            model_ref, earlier = None, plans.get(upstream(spec) or "")
+            if earlier and earlier.folder and earlier.action == "reuse":
+                model_ref = ModelRef(str(earlier.folder.model), None, trust_remote_code)
+            elif not earlier and (start := starts_from(spec)):
+                model_ref = pin_model(start, getattr(spec, "revision", None), trust_remote_code)
+            own_seed = spec.train.seed if isinstance(spec, Trained) else None
+            seed = recipe.seed if own_seed is None else own_seed
+            job = Job(spec, seed, sources, model_ref, None, _batch_size(spec), trust_remote_code, smoke)
+            plans[name] = plan_stage(name, job, run_folder)
+    return plans
+
+
+def _batch_size(spec: Stage) -> int:
+    if not isinstance(spec, Trained):
+        return 0
+    per_process = spec.train.per_device_train_batch_size * spec.train.gradient_accumulation_steps
+    return spec.global_batch_size or per_process * processes.count()
+
+
+def plan_stage(name: str, job: Job, run_folder: Path) -> StagePlan:
+    job = replace(job, model_digest=job.model_ref.digest() if job.model_ref else None)
+    wanted, folder = fingerprint(job), StageFolder(run_folder / name)
+    if folder.record is None and folder.path.exists() and listing(folder.path.iterdir()) != "nothing":
+        raise UserError(f"{folder.path} exists and is not a stage's folder; choose another --out")
+    stored = ((other, other.record) for other in folder.with_earlier())
+    matching = [other for other, record in stored if record and not changes(record["fingerprint"], wanted)]
+    for other in matching:
+        if other.model.exists() and not other.damage():
+            reason = "nothing changed" if other == folder else f"{other.path.name} has these settings"
+            return StagePlan(name, job, wanted, "reuse", reason, other)
+    for other in matching:
+        if not other.model.exists() and other.checkpoints.exists():
+            return StagePlan(name, job, wanted, "resume", "it was not finished", other)
+    if folder.record is None:
+        return StagePlan(name, job, wanted, "run", "it has not run yet", None)
+    changed = changes(folder.record["fingerprint"], wanted, upstream(job.spec))
+    return StagePlan(
+        name, job, wanted, "run", "; ".join(changed) or f"its result is not whole ({folder.damage()})", None
+    )

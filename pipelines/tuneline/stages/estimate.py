@@ -1,0 +1,53 @@
+"""What a training stage will do and need, worked out from shapes alone."""
+
+from typing import Any
+
+import numpy as np
+
+from tuneline.data.encoding.store import Examples
+from tuneline.devices import processes
+from tuneline.devices.device import current_device
+from tuneline.engine.training.arguments import check_arguments
+from tuneline.engine.training.memory import Budget, activation_bytes
+from tuneline.engine.training.steps import StepLoader
+from tuneline.models.factory import ModelFactory
+
+_RUNTIME_BYTES = 0.75 * 2**30  # Python and the libraries, which on a CPU share the model's memory
+
+
+def estimate(factory: ModelFactory, steps: StepLoader, test: Examples) -> dict[str, Any]:
+    check_arguments(factory.spec.train, factory.precision)
+    weights = list(factory.skeleton().parameters())
+    total = sum(weight.numel() for weight in weights)
+    trained = sum(weight.numel() for weight in weights if weight.requires_grad)
+    sizes = steps.dataset.num_tokens
+    longest, device = int(sizes.max()), current_device()
+
+    tokens = int(np.sort(sizes)[-max(1, steps.batch_size // processes.count()) :].sum())
+    tokens = max(longest, min(tokens, factory.spec.micro_batch_tokens or device.saturating_tokens or tokens))
+    number = 4 if factory.precision == "fp32" else 2
+    frozen = {"4bit": 0.6, "8bit": 1.1}.get(factory.quantization or "", number)
+    # A trained weight comes with its gradient, Adam's two moments, and under autocast a rounded copy.
+    fixed = _RUNTIME_BYTES * device.is_cpu + (total - trained) * frozen + trained * (16 + number % 4)
+    chosen = Budget(tokens, bool(factory.spec.train.activation_checkpointing))
+    saved = 4 * (trained if factory.saves_adapter else total)
+    return {
+        "data": {"train": steps.dataset.counts, "eval": test.counts},
+        "examples": len(sizes),
+        "tokens": {
+            "total": int(sizes.sum()),
+            "median": int(np.median(sizes)),
+            "p95": int(np.percentile(sizes, 95)),
+            "longest": longest,
+        },
+        "steps": steps.total,
+        "global_batch_size": steps.batch_size,
+        "precision": factory.precision,
+        "parameters": total,
+        "trainable_parameters": trained,
+        "memory_bytes": int(fixed + activation_bytes(factory.config, chosen, longest, factory.precision)),
+        "least_memory_bytes": int(
+            fixed + activation_bytes(factory.config, Budget(longest, True), longest, factory.precision)
+        ),
+        "disk_bytes": saved + 12 * trained * (factory.spec.train.save_total_limit + 1),
+    }

@@ -26,6 +26,7 @@ def training_arguments(
         "fp16": precision == "fp16",
         "activation_checkpointing": False,
         "disable_tqdm": True,
+        "log_level_replica": "passive",
     }
     arguments = kind(**fields | extra)
     if precision == "fp32":

@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: install quickstart test test-slow lint schema
+.PHONY: install quickstart test test-slow lint schema models
 
 install: $(READY)
 
@@ -30,3 +30,6 @@ lint: $(READY)
 schema: $(READY)
 	$(BIN)/python -c "import json; from tuneline.recipe.schema import Recipe; \
 	print(json.dumps(Recipe.json_schema_for_editors(), indent=1))" > docs/recipe.schema.json
+
+models: $(READY)
+	PYTHONPATH=tests HF_HUB_OFFLINE=1 $(BIN)/python tests/models/test_architectures.py

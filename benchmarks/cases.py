@@ -22,6 +22,15 @@ SMALL_BERT = {
     "intermediate_size": 512,
     "max_position_embeddings": 128,
 }
+SMOL = "HuggingFaceTB/SmolLM2-135M"
+# About 100M parameters each, with SmolLM2's tokenizer.
+_SMALL = {"vocab_size": 49152, "tie_word_embeddings": True, "num_attention_heads": 8, "num_key_value_heads": 2}
+_SMALL |= {"hidden_size": 512, "head_dim": 64, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
+HYBRID = _SMALL | {"model_type": "qwen3_5_text", "num_hidden_layers": 16, "intermediate_size": 2048}
+HYBRID |= {"linear_num_key_heads": 8, "linear_num_value_heads": 8, "linear_key_head_dim": 64}
+HYBRID |= {"linear_value_head_dim": 64}
+EXPERTS = _SMALL | {"model_type": "qwen3_moe", "num_hidden_layers": 10, "moe_intermediate_size": 256}
+EXPERTS |= {"num_experts": 16, "num_experts_per_tok": 4}
 LORA = {"lora": {"r": 16, "target_modules": "all-linear"}}
 
 
@@ -33,7 +42,7 @@ class Case:
     batch: int
     max_length: int
     cpu_steps: int = 0  # 0 where it takes a GPU
-    config: dict = field(default_factory=dict)
+    config: dict = field(default_factory=dict)  # changes; with a `model_type`, to that type's defaults
     stage: dict = field(default_factory=dict)
 
 
@@ -43,6 +52,8 @@ CASES = {
     "dpo-gpt2": Case("dpo", GPT2, "hh-rlhf", 4, 512, cpu_steps=8),
     "distilbert": Case("classification", "distilbert/distilbert-base-uncased", "imdb", 16, 256, cpu_steps=10),
     "mlm-bert": Case("mlm", "google-bert/bert-base-uncased", "wikitext-2", 16, 128, cpu_steps=60, config=SMALL_BERT),
+    "sft-hybrid": Case("sft", SMOL, "alpaca", 8, 512, cpu_steps=12, config=HYBRID),
+    "sft-experts": Case("sft", SMOL, "alpaca", 8, 512, cpu_steps=12, config=EXPERTS),
     "sft-mistral-lora": Case("sft", MISTRAL, "alpaca", 16, 512, stage=LORA),
     "dpo-mistral-lora": Case("dpo", MISTRAL, "hh-rlhf", 8, 512, stage=LORA),
     "sft-mistral-qlora": Case("sft", MISTRAL, "alpaca", 16, 512, stage=LORA | {"quantization": "4bit"}),

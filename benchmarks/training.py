@@ -26,7 +26,10 @@ _HEADS = {"sft": "causal", "dpo": "causal", "classification": "sequence", "mlm":
 
 def write_recipe(case, options, folder):
     origin = dict(pair.split("=") for pair in options.model).get(case.model, case.model)
-    config = transformers.AutoConfig.from_pretrained(origin, **case.config)
+    if "model_type" in case.config:
+        config = transformers.AutoConfig.for_model(**case.config)
+    else:
+        config = transformers.AutoConfig.from_pretrained(origin, **case.config)
     transformers.set_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         AUTO_CLASSES[_HEADS[case.kind]].from_config(config).save_pretrained(folder / "weights")

@@ -1,5 +1,6 @@
 """Tests use no network and no cache of the user's, and one thread each, so that two can run side by side."""
 
+import gc
 import os
 
 os.environ |= {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
@@ -33,6 +34,10 @@ def tour(tmp_path_factory):
     )
     with FileLock(shared / "tour.lock"):
         return tuneline.run("tour", shared / "tour")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each stage's collections would walk all the libraries' objects
 
 
 def pytest_runtest_setup(item):

@@ -224,7 +224,7 @@ def assert_same_update(first, ours, theirs, tolerance=1e-4):
     largest = max((theirs[name] - first[name]).abs().max() for name in theirs)
     assert largest > 1e-4
     for name in theirs:
-        assert (ours[name] - theirs[name]).abs().max() <= tolerance * largest, name
+        assert (gap := (ours[name] - theirs[name]).abs().max() / largest) <= tolerance, (name, gap.item())
 
 
 SGD = {"optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0.0, "lr_scheduler_type": "constant"}

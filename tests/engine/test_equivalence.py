@@ -6,7 +6,7 @@ import pytest
 import transformers
 import trl
 
-from support import SGD, assert_same_update, both_sides, fit, make_stage, quick, sample, trained_weights
+from support import SGD, assert_same_update, both_sides, fit, quick, sample, trained_weights
 
 LORA = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear"}
 
@@ -107,11 +107,8 @@ def test_each_pooling_is_packed_right(tmp_path, tiny, pooling):
     _compare_engines(tmp_path, "classification", tiny("tuneline", pooling=pooling), _pairs(), {})
 
 
-def test_a_stock_classifier_that_takes_the_mean_of_its_tokens_is_not_packed(tmp_path, tiny):
-    stage = make_stage(
-        tmp_path, quick("classification", tiny("modernbert", classifier_pooling="mean"), "sample:reviews")
-    )
-    assert stage.scorer(stage.factory.build()).packed is None
+def test_modernberts_mean_of_its_tokens_is_packed_right(tmp_path, tiny):
+    _compare_engines(tmp_path, "classification", tiny("modernbert", classifier_pooling="mean"), _pairs(), {})
 
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])

@@ -38,22 +38,24 @@ class Rerun:
         return (lambda: None) if self.fault == "wrong" and self.recorded == 2 else work
 
 
-def flash_by_formula(query, key, value, segments, causal, window, scale, dropout):
+def flash_by_formula(query, key, value, segments, options):
     """Like the GPU's kernel, it knows the batch only through tensors."""
     key, value = (attention._gathered(tokens, segments.key_index) for tokens in (key, value))
     bounds = [pairwise(edges.tolist()) for edges in (segments.cu_seqlens_q, segments.cu_seqlens_k)]
     mixed = []
     for (a, b), (c, d) in zip(*bounds, strict=True):
         visible = torch.ones(b - a, d - c, dtype=torch.bool)
-        if causal:
-            visible = visible.tril(d - c - b + a).triu(d - c - b + a + 1 - (window or d))
+        if options.causal:
+            visible = visible.tril(d - c - b + a).triu(d - c - b + a + 1 - (options.window or d))
         parts = (part.transpose(0, 1) for part in (query[a:b], key[c:d], value[c:d]))
-        mixed.append(scaled_dot_product_attention(*parts, visible, dropout, scale=scale, enable_gqa=True))
+        mixed.append(
+            scaled_dot_product_attention(*parts, visible, options.dropout, scale=options.scale, enable_gqa=True)
+        )
     return torch.cat(mixed, dim=1).transpose(0, 1)
 
 
 def with_replay(monkeypatch, recorder):
-    monkeypatch.setattr(attention, "_blockwise", flash_by_formula)
+    monkeypatch.setattr(attention, "blockwise", flash_by_formula)
     fit_to_device = PackedEngine.fit_to_device
     monkeypatch.setattr(
         PackedEngine,

@@ -66,37 +66,40 @@ def test_the_flash_call_fits_the_operator_in_both_directions():
     query, key, value = (
         torch.empty(7, heads, 64, dtype=torch.bfloat16, device=meta, requires_grad=True) for heads in (4, 2, 2)
     )
-    output = attention._flash(query, key, value, segments, causal=True, window=3, scale=0.125, dropout=0.1)
+    output = attention.flash(query, key, value, segments, attention.Options(True, scale=0.125, window=3, dropout=0.1))
     assert output.shape == query.shape
     assert [gradient.shape for gradient in torch.autograd.grad(output.sum(), (query, key))] == [query.shape, key.shape]
 
 
+@pytest.mark.parametrize(("scale", "softcap"), [(1.0, None), (0.5, None), (0.5, 2.0)])
 @pytest.mark.parametrize("smoothing", [0.0, 0.2])
 @pytest.mark.parametrize("tile", [2**27, 150])
 @pytest.mark.parametrize("vocab_multiple", [1, 64])
-def test_the_tiled_head_equals_cross_entropy(monkeypatch, vocab_multiple, tile, smoothing):
+def test_the_tiled_head_equals_cross_entropy(monkeypatch, vocab_multiple, tile, smoothing, scale, softcap):
     monkeypatch.setattr(head, "_TILE", tile)
     torch.manual_seed(0)
-    inputs = [torch.randn(shape, requires_grad=True) for shape in ((11, 6), (37, 6), (37,))]
+    hidden, layer = 4 * torch.randn(11, 6, requires_grad=True), torch.nn.Linear(6, 37)
     targets, upstream = torch.randint(37, (11,)).index_fill(0, torch.tensor([3, 10]), -100), torch.randn(11)
-    expected = -functional.cross_entropy(
-        functional.linear(*inputs), targets, reduction="none", label_smoothing=smoothing
-    )
+    logits = softcap * torch.tanh(scale * layer(hidden) / softcap) if softcap else scale * layer(hidden)
+    expected = -functional.cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing)
     with using_device(replace(CPU, softmax_chunk=100, vocab_multiple=vocab_multiple)):
-        actual = head.fused_log_probs(*inputs, targets, smoothing)
-        gradients = [torch.autograd.grad(output, inputs, upstream) for output in (actual, expected)]
+        actual = head.FusedHead(layer, scale, softcap).log_probs(hidden, targets, smoothing)
+        gradients = [
+            torch.autograd.grad(output, [hidden, *layer.parameters()], upstream) for output in (actual, expected)
+        ]
     torch.testing.assert_close(actual, expected)
     torch.testing.assert_close(*gradients)
 
 
 def test_logits_far_from_zero_keep_their_precision_in_bf16():
     torch.manual_seed(0)
-    hidden, weight, targets = torch.randn(64, 32) + 1, 0.3 * torch.randn(640, 32) - 3, torch.randint(640, (64,))
-    exact = head.selective_log_softmax(hidden @ weight.T, targets)
+    hidden, layer, targets = torch.randn(64, 32) + 1, torch.nn.Linear(32, 640, bias=False), torch.randint(640, (64,))
+    torch.nn.init.normal_(layer.weight, -3, 0.3)
+    exact = head.selective_log_softmax(layer(hidden), targets)
     with torch.autocast("cpu", torch.bfloat16):
         ours, plain = (
-            head.fused_log_probs(hidden, weight, None, targets),
-            head.selective_log_softmax(hidden @ weight.T, targets),
+            head.FusedHead(layer).log_probs(hidden, targets),
+            head.selective_log_softmax(layer(hidden), targets),
         )
     assert (ours - exact).abs().mean() < 0.02 < 0.1 < (plain - exact).abs().mean()
 

@@ -9,8 +9,6 @@ import transformers
 
 from support import assert_same_update, both_sides, fit, make_stage, quick, sample, trained_weights
 from tuneline import UserError
-from tuneline.engine.layout import Layout
-from tuneline.engine.scorer import Scorer
 from tuneline.engine.training import memory
 
 
@@ -67,27 +65,6 @@ def test_a_score_does_not_depend_on_batch_mates(tmp_path, tiny, engine):
     scorer, examples = stage.scorer(stage.factory.build()), list(stage.test_examples)
     for together, example in zip(scorer.log_probs(examples), examples, strict=True):
         np.testing.assert_allclose(together, scorer.log_probs([example])[0], atol=1e-5)
-
-
-@pytest.mark.parametrize(("family", "reason"), [("gemma2", "softcap"), ("bloom", "attention interface")])
-def test_a_model_that_cannot_be_packed_falls_back_or_is_refused(tmp_path, tiny, capsys, family, reason):
-    stage = make_stage(tmp_path, quick("sft", tiny(family), "sample:instructions"))
-    assert stage.scorer(stage.factory.build()).packed is None
-    assert reason in capsys.readouterr().err
-    stage = make_stage(tmp_path, quick("sft", tiny(family), "sample:instructions", engine="packed"))
-    with pytest.raises(UserError, match=reason):
-        stage.scorer(stage.factory.build())
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_start_up_check_notices_wrong_positions(tmp_path, tiny, monkeypatch, dtype):
-    stage = make_stage(tmp_path, quick("mlm", tiny("roberta"), "sample:reviews"))
-    model, examples = stage.factory.build().to(dtype), stage.fixed_masks
-    precision = "fp32" if dtype == torch.float32 else "bf16"
-    assert Scorer.checked(model, "masked", precision, examples).packed
-    monkeypatch.setattr(Layout, "of", lambda model, head: Layout(head, position_offset=0))
-    with pytest.raises(UserError, match="not the same"):
-        Scorer.checked(model, "masked", precision, examples, "packed")
 
 
 def test_masks_are_fresh_each_epoch_fixed_for_scoring_and_80_10_10(tmp_path, tiny):

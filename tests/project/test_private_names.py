@@ -44,6 +44,7 @@ STILL_THERE = {
     "_extract_corpus_statistics": lambda name: hasattr(sacrebleu.BLEU, name) and hasattr(sacrebleu.CHRF, name),
     "_flash_attention_forward": lambda name: hasattr(torch.ops.aten, name),
     "_foreach_zero_": lambda name: hasattr(torch, name),
+    "_keys_to_ignore_on_save": lambda name: bool(getattr(transformers.MarianMTModel, name)),
     "_linear_pointwise": lambda name: hasattr(torch.ops.mkldnn, name) or not torch.backends.mkldnn.is_available(),
     "_reorder_linear_weight": lambda name: hasattr(torch.ops.mkldnn, name) or not torch.backends.mkldnn.is_available(),
     "_model_mapping": lambda name: transformers.LlamaConfig in getattr(transformers.AutoModelForCausalLM, name),

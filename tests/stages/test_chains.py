@@ -10,8 +10,9 @@ import torch
 import transformers
 
 import tuneline
-from support import make_stage, quick, saved_weights, write_recipe, write_rows
+from support import at_step, make_stage, quick, saved_weights, write_recipe, write_rows
 from tuneline import UserError
+from tuneline.engine.training.train import Training
 from tuneline.models import factory
 from tuneline.models.load import load_for_inference
 from tuneline.models.locate import locate_model
@@ -27,14 +28,15 @@ def stock_logits(folder):
 
 @pytest.fixture
 def in_memory(monkeypatch):
-    """Each stage's logits at the moment it is saved."""
-    logits, save = [], factory.ModelFactory.save
+    """Each stage's logits at the end of its training."""
+    logits, run = [], Training.run
 
-    def recording(self, model, *arguments):
-        logits.append(model.eval()(IDS.to(model.device)).logits.cpu())
-        return save(self, model, *arguments)
+    def recording(self):
+        result = run(self)
+        logits.append(result.model.eval()(IDS.to(result.model.device)).logits.cpu())
+        return result
 
-    monkeypatch.setattr(factory.ModelFactory, "save", recording)
+    monkeypatch.setattr(Training, "run", recording)
     return logits
 
 
@@ -81,15 +83,25 @@ def test_any_chain_loads_in_stock_transformers_with_the_trained_logits(
         assert config.use_cache and config.pad_token_id is None
 
 
-def test_a_model_that_is_saved_wrong_does_not_count_as_finished(tmp_path, tiny, monkeypatch):
+def save_with_zeros(patch, part):
     save = factory.ModelFactory.save
-    monkeypatch.setattr(
-        factory.ModelFactory,
-        "save",
-        lambda self, model, weights, folder: save(
-            self, model, {k: v * (0 if "lora_B" in k else 1) for k, v in weights.items()}, folder
-        ),
-    )
+
+    def faulty(self, model, weights, folder):
+        return save(self, model, {name: weight * (part not in name) for name, weight in weights.items()}, folder)
+
+    patch.setattr(factory.ModelFactory, "save", faulty)
+
+
+@pytest.mark.parametrize(("lora", "part"), [(FIRST, "h.1.mlp.c_fc.lora_B"), (None, "h.1.mlp.c_fc.bias")])
+def test_a_model_that_would_be_saved_wrong_is_not_trained(tmp_path, tiny, monkeypatch, lora, part):
+    save_with_zeros(monkeypatch, part)
+    at_step(monkeypatch, 0, lambda _: pytest.fail("it was trained"))
+    with pytest.raises(UserError, match=r"h\.1\.mlp\.c_fc.* would not come back as it was trained"):
+        tuneline.run(write_recipe(tmp_path, sft=quick("sft", tiny("gpt2"), CHATS, lora=lora)), tmp_path / "run")
+
+
+def test_a_model_that_is_saved_wrong_does_not_count_as_finished(tmp_path, tiny, monkeypatch):
+    at_step(monkeypatch, 0, lambda _: save_with_zeros(monkeypatch, "lora_B"))
     with pytest.raises(UserError, match="does not give the logits that it gave before saving"):
         tuneline.run(write_recipe(tmp_path, sft=quick("sft", tiny("gpt2"), CHATS, lora=FIRST)), tmp_path / "run")
     assert not (tmp_path / "run" / "sft" / "model").exists()

@@ -169,5 +169,5 @@ def test_evaluate_invents_neither_a_head_nor_a_reference(tiny):
 
 
 def test_an_encoder_is_not_trained_as_a_language_model(tmp_path, tiny):
-    with pytest.raises(UserError, match="is an encoder"):
+    with pytest.raises(UserError, match="is not causal"):
         tuneline.plan(write_recipe(tmp_path, sft=quick("sft", tiny("bert"), "sample:instructions")))

@@ -4,7 +4,7 @@ import gc
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -61,6 +61,16 @@ class Device:
     def autocast(self, precision: str) -> AbstractContextManager[Any]:
         half = precision != "fp32"
         return torch.autocast(self.type, DTYPES[precision] if half else None, enabled=half)
+
+    @contextmanager
+    def exact_fp32(self) -> Iterator[None]:
+        """Neither autocast nor TF32, whatever has been asked for."""
+        backends = [torch.backends.cuda.matmul, torch.backends.cudnn.conv] if self.type == "cuda" else []  # type: ignore[attr-defined]
+        with self.autocast("fp32"), ExitStack() as stack:
+            for backend in backends:
+                stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+                backend.fp32_precision = "ieee"
+            yield
 
     def runs_flash_attention(self, dtype: torch.dtype, head_dim: int) -> bool:
         return self.has_flash_attention and dtype != torch.float32 and head_dim % 8 == 0 and head_dim <= 192

@@ -48,9 +48,17 @@ def target_ids(examples: Sequence[Example], device: torch.device) -> Tensor:
 
 def padded_logits(model: Any, examples: Sequence[Example], layout: Layout, device: torch.device) -> Tensor:
     """[S, V] from the model's own forward pass, which knows nothing of packing."""
+    return padded_forward(model, examples, layout, device)[0]
+
+
+def padded_forward(
+    model: Any, examples: Sequence[Example], layout: Layout, device: torch.device, **options: Any
+) -> tuple[Tensor, Any, Tensor]:
+    """Those logits, the model's whole output, and the attention mask that it was given."""
     inputs = {name: tensor.to(device) for name, tensor in pad(examples, layout).items()}
     labels = inputs.pop("labels")
-    output = model(**inputs, **({"use_cache": False} if layout.head in ("causal", "seq2seq") else {}))
-    if layout.head == "causal":
-        return output.logits[:, :-1][labels[:, 1:] != IGNORE]
-    return (output.last_hidden_state if layout.head == "bare" else output.logits)[labels != IGNORE]
+    output = model(**inputs, **options, **({"use_cache": False} if layout.head in ("causal", "seq2seq") else {}))
+    values = output.last_hidden_state if layout.head == "bare" else output.logits
+    if layout.head == "causal":  # prompt tuning puts tokens of its own in front
+        values, labels = values[:, -labels.shape[1] : -1], labels[:, 1:]
+    return values[labels != IGNORE], output, inputs["attention_mask"]

@@ -1,6 +1,6 @@
 """A model's outputs for examples, in their order, packed if the model passes the start-up check."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +20,7 @@ from tuneline.engine.packing.batch import pack
 from tuneline.engine.packing.head import selective_log_softmax
 from tuneline.engine.packing.model import PackedModel
 from tuneline.engine.padded import padded_logits, target_ids
-from tuneline.engine.verify import verified
+from tuneline.engine.startup_check import checked_packing, require_causal
 from tuneline.errors import UserError
 from tuneline.models.describe import Head
 from tuneline.patching import patch_attrs
@@ -36,6 +36,10 @@ def inferring(model: Any, precision: str) -> Iterator[None]:
         yield
 
 
+def cannot_be_packed(reason: Unpackable) -> UserError:
+    return UserError(f"the packed engine cannot run this model: {reason}. Use `engine: auto`.")
+
+
 @dataclass(frozen=True)
 class Scorer:
     model: Any
@@ -44,18 +48,18 @@ class Scorer:
     packed: PackedModel | None
 
     @classmethod
-    def checked(
-        cls, model: Any, head: Head, precision: str, sample: Sequence[Example], engine: str = "auto"
-    ) -> "Scorer":
-        """Packed if that gives the plain model's scores on `sample`. If not, `auto` says why and `packed` stops."""
+    def checked(cls, model: Any, head: Head, precision: str, engine: str = "auto") -> "Scorer":
+        """Packed if the model passes the start-up check. If not, `auto` says why and `packed` stops."""
         layout = Layout.of(model, head)
         if engine in ("auto", "packed"):
             try:
-                return cls(model, layout, precision, verified(PackedModel(model, head), precision, sample))
+                return cls(model, layout, precision, checked_packing(model, head, precision))
             except Unpackable as reason:
                 if engine == "packed":
-                    raise UserError(f"the packed engine cannot run this model: {reason}. Use `engine: auto`.") from None
+                    raise cannot_be_packed(reason) from None
                 say(f"  using padded batches, since this model cannot be packed: {reason}")
+        if head == "causal":
+            require_causal(model)
         return cls(model, layout, precision, None)
 
     def log_probs(self, examples: Any) -> list[np.ndarray]:

@@ -6,11 +6,8 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-import numpy as np
-
 from tuneline import storage
 from tuneline.data.encoding.chat import ChatFormat
-from tuneline.data.example import Example
 from tuneline.devices.device import current_device
 from tuneline.engine.generation.generator import Generator, room_after, stop_ids_of
 from tuneline.engine.generation.sampling import Request, SamplingParams
@@ -78,7 +75,7 @@ class TextGenerator:
             ending = self.tokenizer.decode(new[-reach:], skip_special_tokens=True) if stop else ""
             return any(mark in ending for mark in stop)
 
-        packed = self.scorers.suited_to(list(map(_for_checking, prompts))).packed if self.params.beams == 1 else None
+        packed = self.scorers.suited_to(len(prompts)).packed if self.params.beams == 1 else None
         results = Generator(self.model, self.precision, packed).generate_batch(
             list(map(self._request, prompts)), replace(self.params, stop_token_ids=stop_ids), has_stop_string
         )
@@ -94,12 +91,6 @@ class TextGenerator:
         key = storage.digest(prompt)
         self._times_asked[key] += 1
         return Request(prompt, int(storage.digest([int(self.seed), key, self._times_asked[key]]), 16))
-
-
-def _for_checking(prompt: list[int]) -> Example:
-    """The prompt and one more token, with the later half in the loss."""
-    ids = [*prompt, prompt[-1]]
-    return Example.path(ids, np.arange(len(ids)) >= len(ids) // 2)
 
 
 class _Stream:

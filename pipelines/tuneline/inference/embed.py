@@ -96,7 +96,7 @@ def _embedder(model_ref: ModelRef, pooling: str | None, precision: str) -> Embed
     def vectors_of(rows: list[Row]) -> np.ndarray:
         sequences = [row.examples[0].input_ids for row in encode_texts(rows, tokenizer, max_length)]
         examples = [Example.path(ids, 1) for ids in sequences]
-        outputs = scorers.suited_to(examples).outputs(examples, lambda vectors, _: vectors)
+        outputs = scorers.suited_to(len(examples)).outputs(examples, lambda vectors, _: vectors)
         pooled = np.stack(list(map(pool, outputs)))
         return _unit(pooled) if "Normalize" in modules else pooled
 

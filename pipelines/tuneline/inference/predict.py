@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from tuneline.data.encoding import passages
+from tuneline.data.encoding.languages import takes_languages
 from tuneline.data.encoding.store import Encoded, chunks
 from tuneline.data.encoding.text import prepare
 from tuneline.data.example import Example
@@ -53,6 +54,8 @@ def predict(
     rows = read_inputs(texts, input, column, roles, model_ref.metadata.get("columns"))
     tokenizer, precision = load_tokenizer(model_ref), current_device().resolve_precision(precision)
     loaded = load_for_inference(model_ref, head, precision)
+    if takes_languages(tokenizer) and not (model_ref.metadata or loaded.generation_config.forced_bos_token_id):
+        raise UserError(f"{model} does not say which languages to translate; a `translation` stage saves them with it")
     max_length = trained_max_length(model_ref, loaded.config, tokenizer)
     predictor = _Predictor(loaded, tokenizer, head, precision, max_length, beams)
 
@@ -82,7 +85,7 @@ class _Predictor:
     def top(self, encoded: list[Encoded], count: int = 1) -> list[np.ndarray]:
         """For each row [positions, 2, count]: the best outputs' probabilities and numbers."""
         examples = [example for row in encoded for example in row.examples]
-        outputs = self.scorers.suited_to(examples).outputs(
+        outputs = self.scorers.suited_to(len(examples)).outputs(
             examples, lambda logits, _: torch.stack(self._probabilities(logits).topk(count), dim=1)
         )
         return [np.concatenate(parts) for parts in passages.regroup(outputs, encoded)]

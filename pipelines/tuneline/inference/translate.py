@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from tuneline.data.encoding.languages import target_language_setting
 from tuneline.engine.generation.generator import Generator, stop_ids_of
 from tuneline.engine.generation.sampling import Request, SamplingParams
 
@@ -13,4 +14,6 @@ def translate(model: Any, tokenizer: Any, sources: Sequence[Any], precision: str
     requests = [Request(source, max_new_tokens=limit) for source, limit in zip(sources, limits, strict=True)]
     params = SamplingParams(max(limits), beams=beams, stop_token_ids=stop_ids_of(model, tokenizer.eos_token_id))
     results = Generator(model, precision).generate_batch(requests, params)
-    return [tokenizer.decode(only.token_ids, skip_special_tokens=True).strip() for (only,) in results]
+    language = target_language_setting(tokenizer).values()  # M2M100's tokenizer may not count it as special
+    outputs = [[token for token in only.token_ids if token not in language] for (only,) in results]
+    return [tokenizer.decode(ids, skip_special_tokens=True).strip() for ids in outputs]

@@ -3,14 +3,17 @@
 import json
 from typing import Any, Literal
 
+import torch
 import transformers
 from huggingface_hub.errors import StrictDataclassError
 from huggingface_hub.utils import enable_progress_bars
+from safetensors import SafetensorError, safe_open
 
 import tuneline_models  # noqa: F401  (registers our Transformer with the Auto classes)
 from tuneline import storage
 from tuneline.errors import UserError, blame, unknown
 from tuneline.models.locate import ADAPTER_CONFIG, ModelRef
+from tuneline.models.towers import causal_auto_class, is_multimodal
 from tuneline.recipe.sections import FromScratch
 
 Head = Literal["causal", "masked", "sequence", "token", "seq2seq", "bare"]
@@ -47,8 +50,33 @@ transformers.logging.disable_progress_bar()
 enable_progress_bars()
 
 
+def auto_class(config: Any, head: Head) -> Any:
+    return causal_auto_class(config) if head == "causal" else AUTO_CLASSES[head]
+
+
 def load_config(model_ref: ModelRef) -> Any:
-    model_ref = model_ref.base() or model_ref
+    """For an adapter, that of its base."""
+    if (base := model_ref.base()) is None:
+        return _stored_config(model_ref)
+    config = _stored_config(base)
+    has_text_class = is_multimodal(config) and type(config) in AUTO_CLASSES["causal"]._model_mapping
+    if has_text_class and not any("language_model" in name for name in adapter_shapes(model_ref)):
+        config.architectures = None  # the adapter was made on the language model alone
+    return config
+
+
+def adapter_shapes(adapter: ModelRef) -> dict[str, list[int]]:
+    """Of the tensors in its file."""
+    with blame(adapter.name, SafetensorError, OSError, RuntimeError):
+        if path := adapter.file("adapter_model.safetensors"):
+            file = safe_open(path, "numpy")
+            return {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+        if path := adapter.file("adapter_model.bin"):
+            return {name: list(tensor.shape) for name, tensor in torch.load(path, "meta", weights_only=True).items()}
+    raise UserError(f"{adapter.name} has an adapter's configuration but not its weights")
+
+
+def _stored_config(model_ref: ModelRef) -> Any:
     if (stored := model_ref.read("config.json")) is None:
         raise UserError(f"{model_ref.name} has no config.json")
     if (
@@ -127,7 +155,7 @@ def head_of(model_ref: ModelRef) -> Head:
     if head := model_ref.metadata.get("head"):
         return head
     task = (model_ref.read(ADAPTER_CONFIG) or {}).get("task_type")
-    config = load_config(model_ref)
+    config = load_config(model_ref.base() or model_ref)
     endings: dict[Head, tuple[str, ...]] = {
         "sequence": ("SequenceClassification",),
         "token": ("TokenClassification",),
@@ -143,6 +171,12 @@ def head_of(model_ref: ModelRef) -> Head:
 def position_offset(config: Any) -> int:
     """RoBERTa and its kin number positions from just after the padding token's id."""
     return config.pad_token_id + 1 if config.model_type in _COUNT_FROM_PADDING else 0
+
+
+def decoder_start_id(model: Any) -> Any:
+    """None if the model names none."""
+    stated = getattr(getattr(model, "generation_config", None), "decoder_start_token_id", None)
+    return getattr(model.config, "decoder_start_token_id", None) if stated is None else stated
 
 
 def context_length(config: Any) -> int | None:

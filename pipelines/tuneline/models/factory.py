@@ -15,6 +15,8 @@ from tuneline.models.describe import Head, head_of
 from tuneline.models.locate import ModelRef
 from tuneline.models.lora import Weights, add_lora, save_adapter
 from tuneline.models.merge import load_merged, merge_adapter
+from tuneline.models.save import save_model
+from tuneline.models.towers import copy_processor, freeze_towers
 from tuneline.recipe.schema import Trained
 
 
@@ -44,15 +46,20 @@ class ModelFactory:
             self.config, self.head, self.labels, bool(self.model_ref and self.model_ref.trust_remote_code)
         )
         with torch.device("meta"):
-            return add_lora(model, self.spec.lora, self.head) if self.spec.lora else model
+            if self.spec.lora:
+                return add_lora(model, self.spec.lora, self.head)
+        _freeze_untrained_parts(model)
+        return model
 
     def build(self) -> Any:
         """The same weights each time, newly drawn ones included."""
         set_seed(self.seed)
         if self.model_ref is None:
             model = load.build(self.config, self.head, self.labels)
+            _freeze_untrained_parts(model)
         elif self.spec.lora is None:
             model = self._plain(self.model_ref, torch.float32)
+            _freeze_untrained_parts(model)
         else:
             model = add_lora(self._frozen(self.model_ref), self.spec.lora, self.head)
             for weight in model.parameters():
@@ -77,6 +84,8 @@ class ModelFactory:
 
     def save(self, model: Any, weights: Weights, folder: Path) -> dict[str, Any]:
         """Write the trained `weights` of `model`, and return what the folder's metadata must say about them."""
+        if self.model_ref and self.head == "causal":
+            copy_processor(self.model_ref, folder)
         if self.model_ref and self.saves_adapter:
             base = self.model_ref.base() or self.model_ref
             save_adapter(model, weights, base, folder)
@@ -90,10 +99,18 @@ class ModelFactory:
             )
             whole = add_lora(self._plain(self.model_ref, torch.float32), self.spec.lora, self.head)
             whole.load_state_dict(trained, strict=False)
-            whole.config.pad_token_id = model.config.pad_token_id
-            merge_adapter(whole, quantized).save_pretrained(folder)
+            whole.config.get_text_config().pad_token_id = model.config.get_text_config().pad_token_id
+            save_model(merge_adapter(whole, quantized), folder)
         else:
             # Gathered from their shards, tied weights are separate copies, and both would be saved.
             tied = {name: weights[source] for name, source in model.all_tied_weights_keys.items()}
-            model.save_pretrained(folder, state_dict=weights | tied)
+            save_model(model, folder, state_dict=weights | tied)
         return {}
+
+
+def _freeze_untrained_parts(model: Any) -> None:
+    """Other towers than the language model, and what is never saved, such as Marian's sinusoids."""
+    freeze_towers(model)
+    for name, weight in model.named_parameters():
+        if name in (model._keys_to_ignore_on_save or ()):
+            weight.requires_grad_(False)

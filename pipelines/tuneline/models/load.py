@@ -13,11 +13,20 @@ from transformers.pytorch_utils import Conv1D
 
 from tuneline.devices.device import DTYPES, current_device
 from tuneline.errors import UserError, blame
-from tuneline.models.describe import AUTO_CLASSES, Head, head_of, load_config, model_labels
-from tuneline.models.locate import ModelRef
+from tuneline.models.describe import (
+    Head,
+    adapter_shapes,
+    auto_class,
+    head_of,
+    load_config,
+    load_tokenizer,
+    model_labels,
+)
+from tuneline.models.locate import ADAPTER_CONFIG, ModelRef
 from tuneline.models.quantize import import_bitsandbytes, keep_trainable, quantization_config
 
 EARLIER = "earlier"  # peft's name for an adapter that was loaded, beside the "default" one that is trained
+_ADAPTED_TOKENS = ("eos_token_id", "pad_token_id", "decoder_start_token_id", "forced_bos_token_id")
 _PURPOSES = {
     "causal": "continuing text",
     "masked": "filling masks",
@@ -30,16 +39,22 @@ _PURPOSES = {
 
 def build(config: Any, head: Head, labels: Sequence[str] = (), trust_remote_code: bool = False) -> Any:
     """A model with newly drawn weights; under `torch.device("meta")`, just its shapes."""
-    if type(config) not in AUTO_CLASSES[head]._model_mapping and not trust_remote_code:
+    if type(config) not in auto_class(config, head)._model_mapping and not trust_remote_code:
         raise UserError(f"a {config.model_type} model has no head for {_PURPOSES[head]}")
     with blame("the model cannot be built", ValueError, RuntimeError, StrictDataclassError):
-        model = AUTO_CLASSES[head].from_config(
+        model = auto_class(config, head).from_config(
             _with_labels(config, labels), dtype=torch.float32, trust_remote_code=trust_remote_code
         )
-    directions = {module.is_causal for module in model.modules() if hasattr(module, "is_causal")}
-    if head == "causal" and directions == {False}:
-        raise UserError(f"this {config.model_type} model is an encoder: it would see the tokens that it is to predict")
+    if head == "causal" and _attends_both_ways(model):
+        raise UserError(f"this {config.model_type} model is not causal: it would see what it is to predict")
     return model
+
+
+def _attends_both_ways(model: Any) -> bool:
+    """As far as can be told without weights. XLM, XLNet, CPM-Ant and ProphetNet do not say so in their layers."""
+    config, directions = model.config, {module.is_causal for module in model.modules() if hasattr(module, "is_causal")}
+    by_config = getattr(config, "causal", None) is False or getattr(config, "attn_type", None) == "bi"
+    return directions == {False} or by_config or config.model_type in ("cpmant", "prophetnet")
 
 
 def skeleton(config: Any, head: Head, labels: Sequence[str] = (), trust_remote_code: bool = False) -> Any:
@@ -62,7 +77,9 @@ def head_modules(model: Any) -> list[str]:
     if model.base_model is model and model.get_output_embeddings() is None:
         return ["pooler"]
     backbone = (model.base_model, *(getattr(model, name, None) for name in ("encoder", "decoder", "shared")))
-    tops = [name for name, child in model.named_children() if child not in backbone and list(child.parameters())]
+    outside = {name: child for name, child in model.named_children() if child not in backbone}
+    embeddings = model.get_input_embeddings()  # Llama 4 names no backbone
+    tops = [name for name, child in outside.items() if list(child.parameters()) and embeddings not in child.modules()]
     return tops + (["pooler"] if inner is not None else [])
 
 
@@ -75,8 +92,9 @@ def load_weights(
     new_head: bool = False,
     spread: bool = False,
 ) -> Any:
-    """A full model. Unless `new_head` allows it, a head that the files lack is refused and not drawn at random."""
-    config = load_config(model_ref)
+    """A full model, or an adapter's base. Unless `new_head` allows it, a head that the files lack is refused."""
+    config, adapter = load_config(model_ref), model_ref if model_ref.base() else None
+    model_ref = model_ref.base() or model_ref
     options: dict[str, Any] = {"config": _with_labels(config, labels), "dtype": dtype, "use_kernels": False}
     heads = head_modules(skeleton(config, head, labels, model_ref.trust_remote_code))
     if quantization:
@@ -88,7 +106,7 @@ def load_weights(
     if spread and current_device().spreads_models:  # over every GPU, and what is left over on the CPU
         options["device_map"] = "auto"
     with blame(model_ref.name, OSError, SafetensorError):
-        model, report = AUTO_CLASSES[head].from_pretrained(
+        model, report = auto_class(config, head).from_pretrained(
             model_ref.name, ignore_mismatched_sizes=True, output_loading_info=True, **model_ref.options, **options
         )
     drawn = sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
@@ -101,8 +119,22 @@ def load_weights(
         raise UserError(f"{model_ref.name} has no trained head for {_PURPOSES[head]}")
     if labels and list(labels) != model_labels(config):
         _redraw_outputs(model, len(labels))
+    if adapter:
+        _resize_for(model, adapter)
     keep_trainable(model)
     return model
+
+
+def _resize_for(model: Any, adapter: ModelRef) -> None:
+    """An adapter that was trained with added tokens holds their rows, and needs a base of that size."""
+    embeddings = model.get_input_embeddings()
+    paths = [name for name, module in model.named_modules() if module in (embeddings, model.get_output_embeddings())]
+    whole = {f"base_model.model.{path}{layer}.weight" for path in paths for layer in ("", ".base_layer")}
+    rows = [shape[0] for name, shape in adapter_shapes(adapter).items() if name in whole]
+    if adapter.read(ADAPTER_CONFIG).get("trainable_token_indices"):
+        rows.append(max(len(load_tokenizer(adapter)), len(embeddings.weight)))
+    if rows and rows[0] != len(embeddings.weight):
+        model.resize_token_embeddings(rows[0], mean_resizing=False)
 
 
 def _redraw_outputs(model: Any, count: int) -> None:
@@ -130,22 +162,28 @@ def load_frozen(
     dtype = half if load_config(model_ref).dtype == half else torch.float32
     adapter_has_head = base is not None and head in ("sequence", "token") and head == head_of(model_ref)
     model = load_weights(
-        base or model_ref, head, dtype, recorded or quantization, labels, bool(labels) or adapter_has_head, spread
+        model_ref, head, dtype, recorded or quantization, labels, bool(labels) or adapter_has_head, spread
     )
     return attach(model, model_ref) if base else model
 
 
-def attach(model: Any, adapter: ModelRef) -> Any:
+def attach(model: Any, adapter: ModelRef, **options: Any) -> Any:
     from peft import PeftModel
 
     import_bitsandbytes()
-    if settings := adapter.read("generation_config.json"):  # where its replies end
-        model.generation_config.update(
-            **{name: settings[name] for name in ("eos_token_id", "pad_token_id") if name in settings}
-        )
-    with blame(adapter.name, OSError, ValueError, RuntimeError, SafetensorError), warnings.catch_warnings():
+    if settings := adapter.read("generation_config.json"):
+        model.generation_config.update(**{name: settings[name] for name in _ADAPTED_TOKENS if name in settings})
+    with blame(adapter.name, OSError, ValueError, RuntimeError, SafetensorError, Warning), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")
-        return PeftModel.from_pretrained(model, adapter.name, EARLIER, revision=adapter.revision, torch_device="cpu")
+        warnings.filterwarnings("error", "Found missing adapter keys")  # peft would go on with those left at zero
+        return PeftModel.from_pretrained(
+            model, adapter.name, EARLIER, revision=adapter.revision, torch_device="cpu", **options
+        )
+
+
+def without_adapter(model: Any) -> Any:
+    """The transformers model inside a PEFT model. The adapter's layers are still in it."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def halve_frozen_layers(model: Any, precision: str) -> None:

@@ -14,6 +14,7 @@ from tuneline.recipe.load import anchor
 METADATA = "tuneline.json"  # what a model folder must remember and no stock file holds
 LOCK = "recipe.lock.yaml"
 ADAPTER_CONFIG = "adapter_config.json"
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 _CONTENTS = {".safetensors", ".bin", ".json", ".txt", ".model", ".codes", ".jinja", ".py", ".spm"}
 
 
@@ -36,8 +37,11 @@ class ModelRef:
 
     def read(self, filename: str) -> Any:
         """One of the model's JSON files, or None."""
+        return storage.read_json(path) if (path := self.file(filename)) else None
+
+    def file(self, filename: str) -> Path | None:
         path = self.folder / filename if self.folder else hub.fetch(self.name, filename, self.revision)
-        return storage.read_json(path) if path and path.is_file() else None
+        return path if path and path.is_file() else None
 
     @property
     def metadata(self) -> dict[str, Any]:

@@ -11,17 +11,38 @@ import torch
 from safetensors.torch import save_file
 
 from tuneline.errors import UserError, blame
-from tuneline.models.describe import TASK_TYPES, Head
-from tuneline.models.load import EARLIER, head_modules
-from tuneline.models.locate import ModelRef
+from tuneline.models.describe import TASK_TYPES, Head, adapter_shapes
+from tuneline.models.load import EARLIER, head_modules, without_adapter
+from tuneline.models.locate import ADAPTER_CONFIG, ModelRef
 from tuneline.models.quantize import import_bitsandbytes
+from tuneline.models.save import save_generation_config
+from tuneline.models.towers import tower_names
+from tuneline.patching import patch_attr
 from tuneline.recipe.sections import Lora
 
 Weights = dict[str, torch.Tensor]
 _BEYOND_PLAIN_LORA = (
     *("peft_type", "use_dora", "bias", "lora_bias"),
-    *("modules_to_save", "trainable_token_indices", "target_parameters"),
+    *("modules_to_save", "trainable_token_indices", "save_embedding_layers"),
 )
+# Linear layers that `all-linear` leaves out, by model type.
+_NOT_ADAPTABLE = {
+    # Their kernels read that layer's weight and would miss an adapter on it, so peft refuses one.
+    **dict.fromkeys(("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"), r".*\.out_proj"),
+    # peft takes these names for those of an older format, and could not load the adapter again.
+    **dict.fromkeys(("inkling2_text", "inkling2_loop_text"), r".*\.sconv\..*"),
+    "laguna": r".*\.shared_experts\..*",
+    # Subclasses of nn.Linear that compute something else.
+    "deepseek_v4": r".*\.o_a_proj",
+    **dict.fromkeys(("phimoe", "llama4_text"), r".*\.router"),
+}
+
+
+def adapter_settings(model_ref: ModelRef) -> dict[str, Any] | None:
+    """None for a full model. peft saves resized embeddings beside an adapter without saying so in its settings."""
+    if (settings := model_ref.read(ADAPTER_CONFIG)) is None:
+        return None
+    return settings | {"save_embedding_layers": any("lora_" not in name for name in adapter_shapes(model_ref))}
 
 
 def check_stackable(*adapters: dict[str, Any]) -> None:
@@ -40,9 +61,7 @@ def add_lora(model: Any, lora: Lora, head: Head) -> Any:
     settings = lora.model_dump()
     if head in ("sequence", "token"):
         settings["modules_to_save"] = [*(lora.modules_to_save or []), *head_modules(model)]
-    elif lora.target_modules == "all-linear":
-        heads = head_modules(model.get_base_model() if isinstance(model, PeftModel) else model)
-        settings["exclude_modules"] = lora.exclude_modules or rf"({'|'.join(heads)})(\..*)?"
+    settings["exclude_modules"] = _excluded(without_adapter(model), lora, head)
     if lora.target_modules is None and model.config.model_type == "tuneline":
         settings["target_modules"] = "all-linear"
     config = LoraConfig(task_type=TASK_TYPES.get(head), **settings)
@@ -52,9 +71,29 @@ def add_lora(model: Any, lora: Lora, head: Head) -> Any:
         )
         if not isinstance(model, PeftModel):
             return get_peft_model(model, config)
-        model.add_adapter("default", config)
+        # By model type, peft takes a name that matches no plain linear layer for that of an expert, and the earlier
+        # adapter's layers are no longer plain. So the names are resolved on a model without one.
+        with torch.device("meta"):
+            plain = type(without_adapter(model))(deepcopy(model.config))
+            config = get_peft_model(plain, config).peft_config["default"]
+        with patch_attr(model.config, "model_type", ""):
+            model.add_adapter("default", config)
     activate(model, [name for name, _ in model.named_parameters() if "default" in name.split(".")])
     return model
+
+
+def _excluded(model: Any, lora: Lora, head: Head) -> str | list[str] | None:
+    """The recipe's own exclusions, other towers than the language model, and what `all-linear` should not mean."""
+    patterns = [rf"{re.escape(name)}(\..*)?" for name in tower_names(model)]
+    if lora.target_modules == "all-linear":
+        if head not in ("sequence", "token") and not lora.exclude_modules:
+            patterns += [rf"{re.escape(name)}(\..*)?" for name in head_modules(model)]
+        if pattern := _NOT_ADAPTABLE.get(model.config.get_text_config().model_type):
+            patterns.append(pattern)
+    if not patterns:
+        return lora.exclude_modules
+    own = lora.exclude_modules or []
+    return "|".join(patterns + ([own] if isinstance(own, str) else [rf"(.*\.)?{re.escape(name)}" for name in own]))
 
 
 def activate(model: Any, trained: Collection[str]) -> None:
@@ -71,8 +110,9 @@ def save_adapter(model: Any, weights: Weights, base: ModelRef, folder: Path) -> 
 
     config = deepcopy(model.peft_config["default"])
     if EARLIER in model.peft_config:
-        adapter, ranks = _stacked(model, weights)
-        config.target_modules = "|".join(map(re.escape, ranks))
+        adapter, module_ranks, parameter_ranks = _stacked(model, weights)
+        config.target_modules, config.target_parameters = set(module_ranks), list(parameter_ranks) or None
+        ranks = module_ranks | parameter_ranks
         config.exclude_modules = config.layers_to_transform = config.layers_pattern = None
         config.r = config.lora_alpha = max(ranks.values())
         config.rank_pattern = config.alpha_pattern = {
@@ -84,8 +124,7 @@ def save_adapter(model: Any, weights: Weights, base: ModelRef, folder: Path) -> 
     config.base_model_name_or_path, config.revision = base.name, base.revision
     config.inference_mode, config.init_lora_weights = True, True
     config.save_pretrained(str(folder))
-    if model.can_generate():
-        model.generation_config.to_json_file(folder / "generation_config.json")
+    save_generation_config(model, folder)
     save_file(
         {name: weight.cpu().contiguous() for name, weight in adapter.items()},
         folder / "adapter_model.safetensors",
@@ -93,19 +132,32 @@ def save_adapter(model: Any, weights: Weights, base: ModelRef, folder: Path) -> 
     )
 
 
-def _stacked(model: Any, weights: Weights) -> tuple[Weights, dict[str, int]]:
-    """s1 B1 A1 + s2 B2 A2 = [s1 B1, s2 B2] [A1; A2], an adapter of scale 1. Also gives each layer's rank."""
-    from peft.tuners.lora import LoraLayer
+def _stacked(model: Any, weights: Weights) -> tuple[Weights, dict[str, int], dict[str, int]]:
+    """s1 B1 A1 + s2 B2 A2 = [s1 B1, s2 B2] [A1; A2], an adapter of scale 1.
+
+    Also gives the rank on each module, and on each bare parameter. For the E experts in one of those, peft keeps A as
+    [E * r, in] and B as [out, r * E].
+    """
+    from peft.tuners.lora import LoraLayer, ParamWrapper
 
     adapter: Weights = {}
-    ranks = {}
+    module_ranks, parameter_ranks = {}, {}
     for path, layer in model.named_modules():
         if isinstance(layer, LoraLayer):
             path = path.replace("_checkpoint_wrapped_module.", "")
-            names = [name for name in (EARLIER, "default") if name in layer.scaling]
+            names, experts = (
+                [name for name in (EARLIER, "default") if name in layer.scaling],
+                getattr(layer, "num_experts", 1),
+            )
             stem, leaf = ("lora_embedding_", "") if len(layer.lora_embedding_A) else ("lora_", ".weight")
-            a = [weights[f"{path}.{stem}A.{name}{leaf}"].float() for name in names]
-            b = [weights[f"{path}.{stem}B.{name}{leaf}"].float() * layer.scaling[name] for name in names]
-            adapter |= {f"{path}.{stem}A{leaf}": torch.cat(a), f"{path}.{stem}B{leaf}": torch.cat(b, dim=1)}
-            ranks[path.removeprefix("base_model.model.")] = sum(map(len, a))
-    return adapter, ranks
+            a = torch.cat(
+                [weights[f"{path}.{stem}A.{name}{leaf}"].float().unflatten(0, (experts, -1)) for name in names], 1
+            )
+            b = torch.cat([weights[f"{path}.{stem}B.{name}{leaf}"].float() * layer.scaling[name] for name in names], 1)
+            adapter |= {f"{path}.{stem}A{leaf}": a.flatten(0, 1), f"{path}.{stem}B{leaf}": b}
+            target = path.removeprefix("base_model.model.").replace(".base_layer", "")
+            if isinstance(layer, ParamWrapper):
+                parameter_ranks[f"{target}.{layer.parameter_name}"] = a.shape[1]
+            else:
+                module_ranks[target] = a.shape[1]
+    return adapter, module_ranks, parameter_ranks

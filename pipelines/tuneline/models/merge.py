@@ -12,6 +12,8 @@ from tuneline.models.describe import Head, head_of, load_config, load_tokenizer
 from tuneline.models.load import attach, load_weights
 from tuneline.models.locate import ModelRef, write_metadata
 from tuneline.models.quantize import dequantized
+from tuneline.models.save import save_model
+from tuneline.models.towers import copy_processor
 
 
 def merge_adapter(adapted: Any, quantized: Any = None) -> Any:
@@ -20,12 +22,17 @@ def merge_adapter(adapted: Any, quantized: Any = None) -> Any:
     An adapter trained on a quantized base corrects those rounded weights, not the stored ones. `quantized` is that
     base, whose layers take the place of the stored ones, and it is used up.
     """
+    from peft.tuners.lora import ParamWrapper
     from peft.tuners.tuners_utils import BaseTunerLayer
 
     for name, module in list(adapted.get_base_model().named_modules()):
+        if isinstance(module, ParamWrapper):
+            _merge_parameter(module)
+            continue
         layer = module.get_base_layer() if isinstance(module, BaseTunerLayer) else module
         twin = _twin(quantized, name)
         rounded = None if twin is None else dequantized(twin)
+        rounded = None if rounded is None else rounded.cpu()
         if rounded is None and layer is module:
             continue
         dtype = layer.weight.dtype
@@ -41,6 +48,14 @@ def merge_adapter(adapted: Any, quantized: Any = None) -> Any:
         model = adapted.merge_and_unload()  # `unload` would drop the whole modules that were trained, such as a head
     _untie_if_changed(model)
     return model.requires_grad_(True)
+
+
+def _merge_parameter(wrapper: Any) -> None:
+    """Experts and routers are bare parameters, which are never quantized."""
+    weight = wrapper.get_param()
+    dtype, weight.data = weight.dtype, weight.data.to(torch.float32, copy=True)
+    wrapper.merge()
+    weight.data = weight.data.to(dtype)
 
 
 def _twin(quantized: Any, name: str) -> Any:
@@ -59,16 +74,15 @@ def _untie_if_changed(model: Any) -> None:
 
 def load_merged(model_ref: ModelRef, head: Head, dtype: Any, labels: Sequence[str] = (), new_head: bool = False) -> Any:
     """Any model as a plain one on the CPU. An adapter is added in, and its head exchanged if another is wanted."""
-    base = model_ref.base()
-    if base is None:
+    if model_ref.base() is None:
         return load_weights(model_ref, head, dtype, labels=labels, new_head=new_head)
     own_head, quantization = head_of(model_ref), model_ref.metadata.get("quantization")
     classifier = own_head in ("sequence", "token")  # the adapter brings that head with it
-    quantized = load_weights(base, own_head, "auto", quantization, new_head=classifier) if quantization else None
-    merged = merge_adapter(attach(load_weights(base, own_head, dtype, new_head=classifier), model_ref), quantized)
+    quantized = load_weights(model_ref, own_head, "auto", quantization, new_head=classifier) if quantization else None
+    merged = merge_adapter(attach(load_weights(model_ref, own_head, dtype, new_head=classifier), model_ref), quantized)
     if head == own_head and not labels:
         return merged
-    model = load_weights(base, head, dtype, labels=labels, new_head=new_head)
+    model = load_weights(model_ref, head, dtype, labels=labels, new_head=new_head)
     model.base_model.load_state_dict(merged.base_model.state_dict(), strict=False)
     return model
 
@@ -79,7 +93,8 @@ def save_merged(adapter: ModelRef, folder: Path, dtype: torch.dtype | None = Non
     dtype = dtype or stored
     # Loading in the wider of the two dtypes keeps the sum from being rounded twice.
     model = load_merged(adapter, head, max(dtype, stored, key=lambda option: option.itemsize))
-    model.to(dtype).save_pretrained(folder, max_shard_size="2GB")
+    save_model(model.to(dtype), folder, max_shard_size="2GB")
+    copy_processor(adapter, folder)
     load_tokenizer(adapter).save_pretrained(folder)
     write_metadata(
         folder,

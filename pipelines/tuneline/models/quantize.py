@@ -11,6 +11,7 @@ from torch import nn
 from transformers import BitsAndBytesConfig
 
 from tuneline.errors import UserError, unknown
+from tuneline.patching import Patch
 
 SETTINGS: dict[str, dict[str, Any]] = {
     "4bit": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},  # as in QLoRA
@@ -50,24 +51,23 @@ def keep_trainable(model: nn.Module) -> None:
             module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
 
 
-def stop_rounding_inputs(model: nn.Module) -> None:
-    """8-bit layers round their inputs as well as their weights. A merged model keeps only the latter."""
+def dequantizing_patches(model: nn.Module) -> list[Patch]:
+    """Quantized layers round their inputs as well as their weights. With these they do only the latter."""
 
     def forward(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
         weight: Any = dequantized(layer)
         return nn.functional.linear(inputs, weight.to(inputs), None if layer.bias is None else layer.bias.to(inputs))
 
-    for layer in model.modules():
-        if isinstance(layer, import_bitsandbytes().nn.Linear8bitLt):
-            layer.forward = partial(forward, layer)
+    layers = [layer for layer in model.modules() if type(layer).__module__.startswith("bitsandbytes.")]
+    return [(layer, "forward", partial(forward, layer)) for layer in layers]
 
 
 def dequantized(layer: Any) -> torch.Tensor | None:
     """The fp32 weight [out, in] that a quantized layer computes with; None for any other layer."""
     bnb = import_bitsandbytes()
     if isinstance(layer, bnb.nn.Linear4bit):
-        return bnb.functional.dequantize_4bit(layer.weight.data, layer.weight.quant_state).float().cpu()
+        return bnb.functional.dequantize_4bit(layer.weight.data, layer.weight.quant_state).float()
     if isinstance(layer, bnb.nn.Linear8bitLt):
         scales = layer.state.SCB if layer.weight.SCB is None else layer.weight.SCB
-        return bnb.functional.int8_vectorwise_dequant(layer.weight.data, scales).float().cpu()
+        return bnb.functional.int8_vectorwise_dequant(layer.weight.data, scales).float()
     return None

@@ -69,5 +69,5 @@ class Objective(ABC):
         """A micro-batch's `loss` and each of `logged`, summed. All are divided by the step's weight."""
 
     def stock_loss(self) -> StockLoss | None:
-        """None if no stock trainer has this loss. Such an objective runs only packed."""
+        """None if no stock trainer has this loss. Our own engines then compute it, packed or padded."""
         return None

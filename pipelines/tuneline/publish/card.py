@@ -10,7 +10,7 @@ from huggingface_hub import EvalResult, ModelCardData
 
 from tuneline import storage
 from tuneline.evaluation.verdicts import number
-from tuneline.models.describe import AUTO_CLASSES
+from tuneline.models.describe import auto_class, load_config
 from tuneline.models.locate import ADAPTER_CONFIG, ModelRef
 from tuneline.models.quantize import SETTINGS
 from tuneline.publish import LOCAL_MODEL
@@ -150,9 +150,11 @@ def _usage(model: ModelRef, task: str | None) -> str:
         arguments = ", ".join(f"{name}={value!r}" for name, value in SETTINGS[quantization].items())
         lines.append(f"quantized = transformers.BitsAndBytesConfig({arguments})  # the base that it was trained on")
         options += ", quantization_config=quantized"
-    lines.append(
-        f"model = transformers.{AUTO_CLASSES[model.metadata['head']].__name__}.from_pretrained(MODEL{options})"
-    )
+    auto = auto_class(load_config(model), model.metadata["head"])
+    lines.append(f"model = transformers.{auto.__name__}.from_pretrained(MODEL{options})")
+    if model.base() and model.file("generation_config.json"):
+        settings_line = "model.generation_config = transformers.GenerationConfig.from_pretrained(MODEL)"
+        lines.append(f"{settings_line}  # or the base's would count")
     if task == "text-generation":
         lines += [
             'messages = [{"role": "user", "content": "What makes a good morning?"}]',

@@ -15,7 +15,7 @@ from huggingface_hub.utils import validate_repo_id
 from tuneline import storage
 from tuneline.console import say
 from tuneline.errors import UserError, blame
-from tuneline.models.locate import LOCK, METADATA, ModelRef, pin_model
+from tuneline.models.locate import LOCK, METADATA, PROCESSOR_FILES, ModelRef, pin_model
 from tuneline.publish import LOCAL_MODEL
 from tuneline.recipe import documents
 
@@ -28,6 +28,7 @@ _ALLOWED = (
     *("config.json", "generation_config.json", "adapter_config.json", "README.md", METADATA, LOCK),
     *("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json", "adapter_model.safetensors"),
     *_TOKENIZER_FILES,
+    *PROCESSOR_FILES,
 )
 _SHADOWING = (*_ALLOWED, "pytorch_model*.bin*", "adapter_model.bin", "chat_template.json", "modules.json")
 _PAUSES = (1, 4)  # seconds before each further try

@@ -10,6 +10,7 @@ from typing import Any
 _DATA = dict.fromkeys(("eval_source", "name", "eval_split", "limit", "eval_limit")) | {"split": "train", "columns": {}}
 _LORA: dict[str, Any] = {
     **dict.fromkeys(("target_modules", "exclude_modules", "modules_to_save", "layers_to_transform", "layers_pattern")),
+    "target_parameters": None,
     "r": 8,
     "lora_alpha": 8,
     "lora_dropout": 0.0,
@@ -53,7 +54,7 @@ _KINDS: dict[str, dict[str, Any]] = {
     "mlm": _SUPERVISED | {"mlm_probability": 0.15},
     "classification": _SUPERVISED | {"class_weights": None},
     "tagging": _SUPERVISED,
-    "translation": _SUPERVISED | {"prefix": None},
+    "translation": _SUPERVISED | {"prefix": None, "source_language": None, "target_language": None},
     "sft": _TRAINED,
     "dpo": _TRAINED | {"beta": 0.1, "loss_type": "sigmoid"},
     "merge": {"precision": "auto"},

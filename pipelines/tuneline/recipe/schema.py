@@ -128,6 +128,10 @@ class Translation(Supervised):
     kind: Literal["translation"]
     prefix: str | None = None
     """Words to put before each source, such as T5's `translate English to German: `. Saved with the model."""
+    source_language: str | None = None
+    """For NLLB, mBART and M2M100: the tokenizer's code for it, such as `eng_Latn`, `en_XX` or `en`."""
+    target_language: str | None = None
+    """Likewise. Both are saved with the model."""
 
 
 class Tokenizer(Section):

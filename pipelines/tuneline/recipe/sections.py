@@ -112,6 +112,7 @@ class Lora(Section):
     lora_alpha: PositiveInt | PositiveFloat = 8
     lora_dropout: Fraction = 0.0
     target_modules: str | list[str] | None = None
+    target_parameters: list[str] | None = None
     exclude_modules: str | list[str] | None = None
     modules_to_save: list[str] | None = None
     layers_to_transform: int | list[int] | None = None

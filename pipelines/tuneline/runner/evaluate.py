@@ -45,7 +45,9 @@ def evaluate(
     )
 
     def scorer(of: ModelRef) -> Any:
-        return stage.scorer(load_for_inference(of, stage.head, stage.precision, spec.quantization))
+        loaded = load_for_inference(of, stage.head, stage.precision, spec.quantization)
+        stage.adapt(loaded)
+        return stage.scorer(loaded)
 
     if not stage.relative_metrics:
         return stage.score(scorer(model_ref), None).values

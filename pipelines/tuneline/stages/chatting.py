@@ -10,6 +10,7 @@ from tuneline.engine.generation.generator import Generator, room_after, stop_ids
 from tuneline.engine.generation.sampling import Request, SamplingParams
 from tuneline.engine.scorer import Scorer
 from tuneline.evaluation.intervals import Scores, means
+from tuneline.models.save import align_special_ids
 from tuneline.stages.base import Job
 from tuneline.stages.trained import TrainedStage
 
@@ -18,7 +19,6 @@ _PROMPTS, _REPLY_TOKENS, _SMOKE_TOKENS = 32, 128, 8
 
 class ChatStage(TrainedStage):
     head = "causal"
-    stock_engine = "trl"
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
@@ -27,7 +27,7 @@ class ChatStage(TrainedStage):
     def adapt(self, model: Any) -> None:
         """So that stock `generate` stops where the replies end."""
         model.generation_config.eos_token_id = stop_ids_of(model, *self.chat.stop_ids())
-        model.generation_config.pad_token_id = self.tokenizer.pad_token_id
+        align_special_ids(model, self.tokenizer)
 
     def replies(self, scorer: Scorer) -> Scores:
         """The stop rate, with the greedy replies to the test prompts and to the recipe's own."""

@@ -34,8 +34,9 @@ class LabelledStage(TrainedStage):
         return match_labels(self.rows.facts["labels"], self.rows.facts["class_names"], self.labels)
 
     def adapt(self, model: Any) -> None:
-        if getattr(model.config, "pad_token_id", None) is None:  # a decoder finds the end of a text by it
-            model.config.pad_token_id = self.tokenizer.pad_token_id
+        config = model.config.get_text_config()
+        if getattr(config, "pad_token_id", None) is None or hasattr(model, "score"):  # which finds a text's end by it
+            config.pad_token_id = self.tokenizer.pad_token_id
 
     def score_start(self, scorer: Scorer) -> Scores:
         """A head that has just been drawn can only guess, and a sample of the rows shows that as well as all do."""

@@ -11,14 +11,15 @@ from tuneline.data.example import SOURCE_IDS, Example
 from tuneline.devices import processes
 from tuneline.devices.device import DTYPES, current_device
 from tuneline.engine.layout import Layout
+from tuneline.engine.reload_check import fingerprint_logits, require_same_logits
 from tuneline.engine.training.checkpoints import as_os_error
-from tuneline.engine.verify import fingerprint_logits, require_same_logits
 from tuneline.errors import UserError
 from tuneline.models.describe import head_of
 from tuneline.models.load import load_for_inference, skeleton
-from tuneline.models.locate import ModelRef
+from tuneline.models.locate import ADAPTER_CONFIG, ModelRef
 from tuneline.models.merge import save_merged
-from tuneline.models.quantize import stop_rounding_inputs
+from tuneline.models.quantize import dequantizing_patches
+from tuneline.patching import patch_attrs
 from tuneline.recipe.schema import upstream
 from tuneline.stages.base import Paths, Stage
 
@@ -29,6 +30,11 @@ class Merge(Stage):
     def plan(self) -> dict[str, Any]:
         if self.job.model_ref and not self.job.model_ref.base() and not upstream(self.spec):
             raise UserError(f"{self.job.model_ref.name} is not an adapter, so there is nothing to merge")
+        adapter = self.job.model_ref and self.job.model_ref.read(ADAPTER_CONFIG)
+        if adapter and "num_virtual_tokens" in adapter:
+            raise UserError(
+                f"a {adapter['peft_type']} adapter adds tokens and changes no weight, so it cannot be merged"
+            )
         head: Any = head_of(self.job.model_ref) if self.job.model_ref else getattr(self.job.pending, "head", "bare")
         parameters = skeleton(self.config, head, (), self.job.trust_remote_code).num_parameters()
         size = parameters * DTYPES[self._precision(self.spec.precision)].itemsize
@@ -53,9 +59,9 @@ class Merge(Stage):
         probe = [Example.path(ids, first if head == "sequence" else ~first, **source)]
 
         model = load_for_inference(adapter, head, self._precision())
-        stop_rounding_inputs(model)
         layout = Layout.of(model, head)
-        expected = fingerprint_logits(model, layout, probe, self._precision())
+        with patch_attrs(dequantizing_patches(model)):
+            expected = fingerprint_logits(model, layout, probe, self._precision())
         del model
         current_device().release_memory()
 

@@ -4,14 +4,13 @@ import shutil
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tuneline.console import say
 from tuneline.data.encoding import text
 from tuneline.data.encoding.store import Encoded, Examples, encode_rows
 from tuneline.data.example import Example
@@ -21,17 +20,20 @@ from tuneline.data.sources.splits import SPLITS, Rows, load_rows
 from tuneline.devices import processes
 from tuneline.devices.device import current_device
 from tuneline.engine.layout import Layout
-from tuneline.engine.packing.model import PackedModel
-from tuneline.engine.scorer import Scorer
+from tuneline.engine.packing.attention import Unpackable
+from tuneline.engine.packing.recognition import require_recognised
+from tuneline.engine.reload_check import fingerprint_logits, require_same_logits
+from tuneline.engine.scorer import Scorer, cannot_be_packed
 from tuneline.engine.training.checkpoints import Checkpoints, as_os_error
 from tuneline.engine.training.steps import StepLoader
-from tuneline.engine.verify import fingerprint_logits, require_same_logits
+from tuneline.errors import UserError
 from tuneline.evaluation.intervals import Scores
 from tuneline.models.describe import Head, resolve_max_length, scratch_config, tokenizer_digest
 from tuneline.models.factory import ModelFactory
-from tuneline.models.load import load_for_inference
-from tuneline.models.locate import ADAPTER_CONFIG, ModelRef, find_damage, write_metadata
-from tuneline.models.lora import check_stackable
+from tuneline.models.load import load_for_inference, without_adapter
+from tuneline.models.locate import ModelRef, find_damage, write_metadata
+from tuneline.models.lora import adapter_settings, check_stackable
+from tuneline.models.rehearsal import rehearse_saving
 from tuneline.objectives.base import Objective
 from tuneline.objectives.cross_entropy import CrossEntropy
 from tuneline.recipe.schema import Trained
@@ -51,7 +53,6 @@ class TrainedStage(Stage):
 
     head: Head
     formats: Sequence[RowFormat]
-    stock_engine = "trainer"
     relative_metrics: tuple[str, ...] = ()  # those that compare with the starting model's `completion_scores`
     branch_label = "or:"  # what `plan` shows between an example's completions
     labels: list[str] = []
@@ -59,12 +60,29 @@ class TrainedStage(Stage):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         text.configure(self.tokenizer, getattr(self.spec, "segment_words", None), getattr(self.spec, "prefix", None))
-        if self.tokenizer.pad_token is None:  # only for padding: the loss goes by position, never by token
-            self.tokenizer.pad_token = self.tokenizer.eos_token
+        if self.tokenizer.pad_token is None or self.tokenizer.pad_token_id >= self._embedded_ids:
+            self.tokenizer.pad_token = self._padding_token()  # only for padding: the loss goes by position
         if isinstance(self.spec.model, FromScratch):
             self.config = scratch_config(self.spec.model, self.tokenizer, self.head)
         self.max_length = resolve_max_length(self.spec.max_length, self.config, self.tokenizer)
         self.precision = current_device().resolve_precision(self.spec.precision)
+
+    @cached_property
+    def _embedded_ids(self) -> int:
+        """How many of the tokenizer's ids the model has an embedding for. An adapter may bring more of its own."""
+        if isinstance(self.job.pending, TrainedStage):
+            return self.job.pending._embedded_ids
+        if self.job.model_ref is None or self.job.model_ref.base() or isinstance(self.spec.model, FromScratch):
+            return len(self.tokenizer)
+        config = self.config.get_text_config()
+        return max(config.vocab_size, getattr(config, "decoder_vocab_size", None) or 0)
+
+    def _padding_token(self) -> str | None:
+        """The one that the model's configuration names, if that is a special token; else EOS."""
+        if isinstance(self.spec.model, FromScratch):
+            return self.tokenizer.eos_token
+        named = self.tokenizer.added_tokens_decoder.get(getattr(self.config.get_text_config(), "pad_token_id", None))
+        return named.content if named and named.special else self.tokenizer.eos_token
 
     @abstractmethod
     def encode(self, rows: list[Row]) -> list[Encoded] | list[Encoded | Dropped]:
@@ -107,7 +125,11 @@ class TrainedStage(Stage):
     def _examples(self, split: str) -> Examples:
         settings = self.spec.settings(Affects.TOKENS) | {"max_length": self.max_length}
         rows, key = self.rows, [settings, self._tokenizer_digest, self.labels, self.config.model_type]
-        return processes.once(lambda: encode_rows(rows, split, self.encode, key))
+        examples = processes.once(lambda: encode_rows(rows, split, self.encode, key))
+        if len(self.tokenizer) > self._embedded_ids and (highest := examples.highest_id()) >= self._embedded_ids:
+            token = self.tokenizer.convert_ids_to_tokens(highest)
+            raise UserError(f"the {split} rows have the token {token}, which the model has no embedding for")
+        return examples
 
     @cached_property
     def _tokenizer_digest(self) -> str:
@@ -129,15 +151,9 @@ class TrainedStage(Stage):
         return StepLoader(self.train_examples, self.transform, train, self.job.global_batch_size, seed)
 
     def scorer(self, model: Any) -> Scorer:
-        """After the start-up check, which takes in the longest example, the one that would meet a window."""
-        engine = self.stock_engine if self.spec.train.neftune_noise_alpha else self.spec.engine
-        return Scorer.checked(model, self.head, self.precision, self._by_size(0.1, 1, 0.25), engine)
-
-    def _by_size(self, *quantiles: float) -> list[Example]:
-        examples = self.test_examples if self.job.scoring_only else self.train_examples
-        order = np.argsort(examples.num_tokens, kind="stable")
-        chosen = [int(order[min(int(quantile * len(order)), len(order) - 1)]) for quantile in quantiles]
-        return [self.transform(examples[at], 0, at) for at in chosen]
+        """After the start-up check."""
+        engine = "stock" if self.spec.train.neftune_noise_alpha else self.spec.engine
+        return Scorer.checked(model, self.head, self.precision, engine)
 
     def completion_scores(self, scorer: Scorer) -> Scores:
         """For each test example, its completions' summed log-probabilities and lengths."""
@@ -158,6 +174,11 @@ class TrainedStage(Stage):
     def plan(self) -> dict[str, Any]:
         if (earlier := self._adapter_beneath()) is not None and self.factory.saves_adapter:
             check_stackable(earlier, self.spec.lora.given())
+        if self.spec.engine == "packed":
+            try:
+                require_recognised(without_adapter(self.factory.skeleton()), self.head)
+            except Unpackable as reason:
+                raise cannot_be_packed(reason) from None
         first = self.transform(self.train_examples[0], 0, 0)
         return estimate(self.factory, self.step_source(), self.test_examples) | {
             "example": preview(first, self.head, self.tokenizer, self.labels, self.branch_label),
@@ -170,7 +191,7 @@ class TrainedStage(Stage):
         pending = self.job.pending
         if isinstance(pending, TrainedStage):
             return pending.spec.lora.given() if pending.factory.saves_adapter else None
-        return self.factory.model_ref.read(ADAPTER_CONFIG) if self.factory.model_ref else None
+        return adapter_settings(self.factory.model_ref) if self.factory.model_ref else None
 
     def starting_model(self) -> Any:
         model = self.factory.build()
@@ -198,9 +219,8 @@ class TrainedStage(Stage):
         layout = Layout.of(model, self.head)
         require_same_logits(model, layout, self._probe(), trained["logits"], paths.model, self.precision)
         before = Scores(**trained["before"])
-        # The start-up check has said whether this architecture can be packed, and training does not change that.
-        packed = PackedModel(model, self.head) if trained["report"]["engine"] == "packed" else None
-        after = self.score(Scorer(model, layout, self.precision, packed), before)
+        engine = "auto" if trained["report"]["engine"] == "packed" else "stock"
+        after = self.score(Scorer.checked(model, self.head, self.precision, engine), before)
         report = trained["report"] | {
             "before": before.values,
             "after": after.values,
@@ -224,31 +244,35 @@ class TrainedStage(Stage):
         return report
 
     def _probe(self) -> list[Example]:
-        return self._by_size(0.25, 0.5)
+        """Two examples of modest length."""
+        order = np.argsort(self.train_examples.num_tokens, kind="stable")
+        return [
+            self.transform(self.train_examples[at], 0, at) for at in order[[len(order) // 4, len(order) // 2]].tolist()
+        ]
 
     def _train(self, paths: Paths, work: Checkpoints) -> dict[str, Any]:
         model = self.starting_model()
+        save = partial(self._write_model, model, paths.model)
+        work.remember("rehearsed", lambda: processes.once(lambda: rehearse_saving(model, self.factory, save)))
         scorer = self.scorer(model)
         before = work.remember("before", lambda: asdict(self.score_start(scorer)))
-        training = self.training(scorer, work, paths.events)
-        engine = "packed" if scorer.packed else self.stock_engine
-        how = f"{engine} engine, {self.precision} on {current_device().type}"
-        say(f"  training: {len(self.train_examples):,} examples, {training.source.total:,} steps, {how}")
-        result = training.run()
+        result = self.training(scorer, work, paths.events).run()
+        processes.once(lambda: save(result.weights))
+        logits = fingerprint_logits(result.model, scorer.layout, self._probe(), self.precision)
+        return {"before": before, "report": result.report | {"precision": self.precision}, "logits": logits}
 
-        def save() -> None:
-            shutil.rmtree(paths.model, ignore_errors=True)
-            paths.model.mkdir()
-            metadata = self.factory.save(model, result.weights, paths.model)
-            self.tokenizer.save_pretrained(paths.model)
+    def _write_model(self, model: Any, folder: Path, weights: dict[str, Any]) -> ModelRef:
+        def write() -> None:
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            metadata = self.factory.save(model, weights, folder)
+            self.tokenizer.save_pretrained(folder)
             metadata["scoring"] = {self.spec.kind: self._scoring_settings()}
             metadata["columns"] = {role: name for data in self.spec.data for role, name in data.columns.items()}
-            write_metadata(paths.model, self.job.model_ref, head=self.head, **metadata)
+            write_metadata(folder, self.job.model_ref, head=self.head, **metadata)
 
-        processes.once(lambda: as_os_error(save))
-        logits = fingerprint_logits(result.model, scorer.layout, self._probe(), self.precision)
-        report = result.report | {"engine": engine, "precision": self.precision}
-        return {"before": before, "report": report, "logits": logits}
+        as_os_error(write)
+        return ModelRef(str(folder), None, self.job.trust_remote_code)
 
     def _scoring_settings(self) -> dict[str, Any]:
         """With these, `evaluate` scores the model as this stage did: the kind's own, and a few of every stage's."""

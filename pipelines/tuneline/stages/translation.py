@@ -2,7 +2,9 @@
 
 from functools import cached_property
 from itertools import compress
+from typing import Any
 
+from tuneline.data.encoding.languages import set_languages, target_language_setting
 from tuneline.data.encoding.passages import encode_translations
 from tuneline.data.encoding.store import Encoded
 from tuneline.data.example import SOURCE_IDS
@@ -12,6 +14,7 @@ from tuneline.evaluation.intervals import Scores
 from tuneline.evaluation.tokens import token_loss
 from tuneline.evaluation.translations import translation_scores
 from tuneline.inference.translate import translate
+from tuneline.stages.base import Job
 from tuneline.stages.trained import TrainedStage
 
 _SHOWN = 12
@@ -20,6 +23,15 @@ _SHOWN = 12
 class Translation(TrainedStage):
     head = "seq2seq"
     formats = TRANSLATIONS
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        set_languages(self.tokenizer, self.spec.source_language, self.spec.target_language)
+
+    def adapt(self, model: Any) -> None:
+        setting = target_language_setting(self.tokenizer)
+        model.generation_config.update(**setting)
+        model.config.update({name: token for name, token in setting.items() if name == "decoder_start_token_id"})
 
     def encode(self, rows: list[Row]) -> list[Encoded]:
         return encode_translations(

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tuneline.data.encoding.languages import target_language_setting
 from tuneline.data.encoding.store import Encoded
 from tuneline.data.encoding.text import frame, prepare, segments_words, tokenize
 from tuneline.data.example import Example
@@ -101,6 +102,8 @@ def encode_translations(rows: list[Row], tokenizer: Any, max_length: int, own_st
     sources = encode_sources([row["source_text"] for row in rows], tokenizer, max_length)
     texts = [row["target_text"] for row in rows]
     targets = tokenizer(text_target=texts, add_special_tokens=not own_start, verbose=False)["input_ids"]
+    if "decoder_start_token_id" in target_language_setting(tokenizer):  # which follows the end token here
+        targets = [target[:-1] for target in targets]
     encoded = []
     for source, target in zip(sources, targets, strict=True):
         target = target if target[-1:] == [end] else [*target, end]

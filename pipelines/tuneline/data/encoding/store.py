@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from tuneline import storage
 from tuneline.console import progress
-from tuneline.data.example import Example
+from tuneline.data.example import SOURCE_IDS, Example
 from tuneline.data.formats.cells import Dropped
 from tuneline.data.formats.rows import Row, texts_in
 from tuneline.data.sources.splits import Rows
@@ -84,6 +84,11 @@ class Examples:
     @property
     def num_tokens(self) -> np.ndarray:
         return self._table["num_tokens"].to_numpy()[self._chosen]
+
+    def highest_id(self) -> int:
+        read = ("input_ids", _EXTRA + SOURCE_IDS)
+        columns = (values for chunk in self._chunks[0] for name, (_, values) in chunk.columns.items() if name in read)
+        return max(int(values.max(initial=0)) for values in columns)
 
     def __len__(self) -> int:
         return len(self._chosen)

@@ -22,9 +22,7 @@ class KVCache:
         """For a forward pass of these sequences' prompts, or of one more token each: its packing and positions."""
         first, known = self.first_slots[rows], self.lengths[rows]
         positions, lengths, decoding = ranges(known, counts), known + counts, bool(known.any())
-        gathers = decoding and self.device.has_flash_attention  # the others read the keys where they lie
-        segments = Segments(counts, lengths, self.device, ranges(first, lengths) if gathers else None)
-        segments.key_starts = first if decoding else None
+        segments = Segments(counts, lengths, self.device, key_starts=first if decoding else None)
         self.lengths[rows] = lengths
         return _CachedPacking(segments, self, self.device.tensor(positions + np.repeat(first, counts))), positions
 

@@ -8,8 +8,9 @@ from typing import Any
 from tuneline.engine.batching import group_packed, group_padded, in_batches
 from tuneline.engine.generation.packed import PackedDecoder
 from tuneline.engine.generation.sampling import Completion, Request, Sampler, SamplingParams, Watcher
-from tuneline.engine.generation.stock import beam_search, decode_padded
+from tuneline.engine.generation.stock import beam_search, decode_padded, ignores_left_padding
 from tuneline.engine.packing.model import PackedModel
+from tuneline.engine.packing.rope import long_rope_limit
 from tuneline.engine.scorer import inferring
 from tuneline.models.describe import context_length
 
@@ -32,8 +33,10 @@ class Generator:
             room_after(self.model.config, len(request.prompt_ids), request.max_new_tokens or params.max_new_tokens)
             for request in requests
         ]
+        packed = self.packed if self.packed and self.packed.decodes and params.beams == 1 else None
+        batches = self._batches(requests, limits, params, packed is not None)
         with inferring(self.model, self.precision):
-            decoder = PackedDecoder(self.packed) if self.packed and params.beams == 1 else None
+            decoder = packed and PackedDecoder(packed)
 
             def run(batch: list[int]) -> list[list[Completion]]:
                 chosen, limit = [requests[index] for index in batch], limits[batch[0]]
@@ -42,27 +45,34 @@ class Generator:
                 if params.beams > 1:
                     return beam_search(self.model, chosen, limit, params, watch)
                 sampler = Sampler(self.model, chosen, [limits[index] for index in batch], params, watch)
-                if decoder:
+                if decoder and not self._changes_rope(len(chosen[0].prompt_ids) + limit):
                     decoder.decode(sampler)
                 else:
                     decode_padded(self.model, [request.prompt_ids for request in chosen], sampler)
                 return sampler.completions()
 
-            return in_batches(_batches(requests, limits, params, packed=decoder is not None), run, "generating")
+            return in_batches(batches, run, "generating")
 
+    def _changes_rope(self, length: int) -> bool:
+        """At its limit LongRoPE changes every position's frequencies, and the model's own `generate` sees to that."""
+        return length > (long_rope_limit(self.model) or length)
 
-def _batches(requests: Sequence[Request], limits: list[int], params: SamplingParams, packed: bool) -> list[list[int]]:
-    copies = params.n * params.beams
-    sizes = [
-        (len(request.prompt_ids) + max(limit, 1)) * copies for request, limit in zip(requests, limits, strict=True)
-    ]
-    order = sorted(range(len(requests)), key=lambda index: (-limits[index], -sizes[index]))
-    if params.beams > 1 and not params.greedy:
-        return [[index] for index in order]
-    # A padded row goes on until the whole batch ends, and could run out of positions. So all have the same limit.
-    alike = groupby(order, (lambda index: limits[index] > 0) if packed else limits.__getitem__)
-    group = group_packed if packed else group_padded
-    return [batch for _, indices in alike for batch in group(list(indices), sizes, _BATCH_TOKENS)]
+    def _batches(
+        self, requests: Sequence[Request], limits: list[int], params: SamplingParams, packed: bool
+    ) -> list[list[int]]:
+        lengths = [len(request.prompt_ids) for request in requests]
+        ends = [length + max(limit, 1) for length, limit in zip(lengths, limits, strict=True)]
+        may_differ = packed or len(set(lengths)) <= 1 or ignores_left_padding(self.model)
+
+        def must_share(index: int) -> tuple[int, ...]:
+            if self._changes_rope(ends[index]) or (params.beams > 1 and not params.greedy):
+                return 0, index
+            # A padded row goes on until its whole batch ends, and could run out of positions.
+            return 1, min(limits[index], 1) if packed else limits[index], 0 if may_differ else lengths[index]
+
+        order = sorted(range(len(requests)), key=lambda index: (must_share(index), -ends[index]))
+        sizes, group = [end * params.n * params.beams for end in ends], group_packed if packed else group_padded
+        return [batch for _, alike in groupby(order, must_share) for batch in group(list(alike), sizes, _BATCH_TOKENS)]
 
 
 def room_after(config: Any, prompt_length: int, wanted: int) -> int:

@@ -11,6 +11,7 @@ import transformers
 from torch import Tensor
 
 from tuneline.errors import UserError
+from tuneline.models.describe import decoder_start_id
 
 # What a checkpoint's generation_config.json says its model must or must not write. Nothing else in it counts.
 CONSTRAINTS = ("sequence_bias", "bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "forced_bos_token_id")
@@ -124,11 +125,6 @@ class Sampler:
         return [everything[first : first + n] for first in range(0, len(everything), n)]
 
 
-def decoder_start_id(model: Any) -> Any:
-    stated = model.generation_config.decoder_start_token_id
-    return getattr(model.config, "decoder_start_token_id", None) if stated is None else stated
-
-
 def _rng(seed: Any, device: torch.device) -> torch.Generator:
     return torch.Generator(device).manual_seed(int(seed.generate_state(1, np.uint64)[0]))
 
@@ -170,6 +166,6 @@ class _Constraints:
             for processor in self.processors:
                 scores = processor(torch.tensor(ids, device=logits.device), scores)
             if new == (self.forces_bos and context == 1):  # the first token that is not forced
-                scores[:, self.not_first] = -torch.inf
+                scores[:, [token for token in self.not_first if token < scores.shape[1]]] = -torch.inf
             logits[rows] = scores
         return logits

@@ -16,9 +16,11 @@ from tuneline.engine.generation.sampling import (
     Sampler,
     SamplingParams,
     Watcher,
-    decoder_start_id,
 )
 from tuneline.engine.padded import rectangle
+from tuneline.engine.probing import FP32_TOLERANCE, MODEL_ERRORS, in_fp32, probe_tokens, relative_gap
+from tuneline.models.describe import decoder_start_id
+from tuneline.models.load import without_adapter
 from tuneline.patching import patch_attr
 
 
@@ -37,6 +39,29 @@ def decode_padded(model: Any, prompts: Sequence[Sequence[int]], sampler: Sampler
     repeated = [prompt for prompt in prompts for _ in range(sampler.params.n)]
     settings = {"max_new_tokens": max(sequence.limit for sequence in sampler.sequences)}
     _generate(model, repeated, sampler.params, settings, logits_processor=[choose], stopping_criteria=[finished])
+
+
+def ignores_left_padding(model: Any) -> bool:
+    """Some architectures count positions from the row's start, or let padding into their state."""
+    if model.config.is_encoder_decoder:  # its sources are padded on the right
+        return True
+    short, long = probe_tokens(model, (3,)).tolist(), probe_tokens(model, (7,), seed=1).tolist()
+
+    def logits(prompts: list[list[int]]) -> Tensor:
+        seen = []
+
+        def repeat_first_token(ids: Tensor, scores: Tensor) -> Tensor:
+            seen.append(scores[0].clone())
+            return torch.full_like(scores, -torch.inf).index_fill_(1, ids.new_tensor(short[:1]), 0)
+
+        _generate(model, prompts, SamplingParams(2), {"max_new_tokens": 2}, logits_processor=[repeat_first_token])
+        return torch.stack(seen)
+
+    try:
+        with in_fp32(without_adapter(model)):
+            return relative_gap(logits([short, long]), logits([short])) <= FP32_TOLERANCE
+    except MODEL_ERRORS:
+        return False
 
 
 def beam_search(
@@ -78,7 +103,7 @@ def _generate(
     ids = rectangle(prompts, pad, left).to(model.device)
     mask = rectangle([np.ones(len(prompt)) for prompt in prompts], 0, left).to(model.device)
     special = {"decoder_start_token_id": decoder_start_id(model), "bos_token_id": model.generation_config.bos_token_id}
-    config = GenerationConfig(pad_token_id=pad, use_cache=True, **special, **settings)
-    inner = model.get_base_model() if hasattr(model, "peft_config") else model
-    with patch_attr(inner, "generation_config", config):
+    use_cache = model.config.model_type != "rwkv"  # its cached step mixes a batch's rows
+    config = GenerationConfig(pad_token_id=pad, use_cache=use_cache, **special, **settings)
+    with patch_attr(without_adapter(model), "generation_config", config):
         return model.generate(input_ids=ids, attention_mask=mask, **hooks)

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from tuneline.data.example import LABELS, SOURCE_IDS, TOKEN_TYPES, Branch, Example
+from tuneline.data.example import SOURCE_IDS, TOKEN_TYPES, Branch, Example
 from tuneline.devices.device import Device
 from tuneline.engine.layout import Layout
 from tuneline.engine.packing.segments import Packing, Segments, ranges, starts
-from tuneline.objectives.base import IGNORE, Targets
+from tuneline.engine.targets import targets_of
+from tuneline.objectives.base import Targets
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class PackedRow:
     inputs: dict[str, Tensor]  # each [1, T]
     packing: Packing
     output_positions: Tensor  # [S]; for a text's label [N, L], with -1 after the tokens to pool
+    example_ids: np.ndarray  # for each segment, the example that it is of
 
 
 @dataclass(frozen=True)
@@ -37,8 +39,8 @@ class Batch:
 
 def pack(examples: Sequence[Example], layout: Layout, device: Device, rounded: bool = False) -> Batch:
     """With `rounded`, a filler segment brings every shape to one of a few sizes, for CUDA graphs."""
-    row, outputs = _RowBuilder(layout), []
-    for example in examples:
+    row, outputs, example_ids = _RowBuilder(layout), [], []
+    for number, example in enumerate(examples):
         first = row.length
         ids = layout.decoder_input_ids(example) if layout.head == "seq2seq" else example.input_ids
         types = example.extras.get(TOKEN_TYPES, ())
@@ -46,6 +48,7 @@ def pack(examples: Sequence[Example], layout: Layout, device: Device, rounded: b
             own = slice(branch.start, branch.end)
             row.add(ids[own], types[own], first + branch.shared)
             outputs.append(first + _output_positions(example, branch, layout))
+            example_ids.append(number)
     inputs, segments = row.finish(device, rounded)
     packing = Packing(segments)
     if layout.head == "seq2seq":
@@ -62,13 +65,12 @@ def pack(examples: Sequence[Example], layout: Layout, device: Device, rounded: b
     if layout.head == "sequence":
         width = max(map(len, outputs))
         width = 1 << (width - 1).bit_length() if rounded else width
-        positions, completion_ids = np.stack([_filled(at, width, -1) for at in outputs]), np.arange(len(outputs))
+        positions = np.stack([_filled(at, width, -1) for at in outputs])
     else:
-        completion_ids = np.repeat(np.arange(len(outputs)), list(map(len, outputs)))
         step = max(1, int(segments.queries.sum()) // 4) if rounded else 1
-        positions = _filled(np.concatenate(outputs), -(-len(completion_ids) // step) * step, 0)
-    targets = _targets(examples, _filled(completion_ids, len(positions), 0), len(outputs), device)
-    return Batch(PackedRow(inputs, packing, device.tensor(positions)), targets)
+        positions = _filled(np.concatenate(outputs), -(-sum(map(len, outputs)) // step) * step, 0)
+    packed_row = PackedRow(inputs, packing, device.tensor(positions), np.array(example_ids + [-1] * rounded))
+    return Batch(packed_row, targets_of(examples, device, len(positions)))
 
 
 def _output_positions(example: Example, branch: Branch, layout: Layout) -> np.ndarray:
@@ -77,7 +79,7 @@ def _output_positions(example: Example, branch: Branch, layout: Layout) -> np.nd
     if layout.head == "sequence":
         if layout.pooled == "last":  # as transformers does it: the last token that is not the padding token
             return np.append(0, own[example.input_ids != layout.pad_id])[-1:]
-        return own if layout.pooled == "all" else own[:1]
+        return own[:1] if layout.pooled == "first" else own
     in_loss = example.weights[own] != 0
     if layout.head != "causal":
         return own[in_loss]
@@ -85,19 +87,6 @@ def _output_positions(example: Example, branch: Branch, layout: Layout) -> np.nd
     if in_loss[0] and not len(branch.shared):
         raise ValueError("nothing predicts the first token of a root, so its weight must be 0")
     return np.append(branch.shared[-1] if len(branch.shared) else 0, own[:-1])[in_loss]
-
-
-def _targets(examples: Sequence[Example], completion_ids: np.ndarray, completions: int, device: Device) -> Targets:
-    ids = np.concatenate([example.target_ids for example in examples])
-    weights = np.concatenate([example.weights[example.weights != 0] for example in examples])
-    names = sorted(examples[0].extras.keys() - {LABELS, TOKEN_TYPES, SOURCE_IDS})
-    return Targets(
-        device.tensor(_filled(ids, len(completion_ids), IGNORE)),
-        device.tensor(np.pad(weights, (0, len(completion_ids) - len(weights)))),
-        device.tensor(completion_ids),
-        completions,
-        {name: device.tensor(np.concatenate([example.extras[name] for example in examples])) for name in names},
-    )
 
 
 def _filled(values: Any, size: int, filler: int) -> np.ndarray:
@@ -138,9 +127,10 @@ class _RowBuilder:
         if any(map(len, self.types)):
             types = zip(self.types, queries, strict=True)
             inputs[TOKEN_TYPES] = np.concatenate([_filled(given, length, 0) for given, length in types])
-        key_index = None
+        key_positions = None
         if shared:
             runs = zip(self.shared, starts(queries), queries, strict=True)
-            key_index = np.concatenate([np.append(before, first + np.arange(length)) for before, first, length in runs])
+            paths = [np.append(before, first + np.arange(length)) for before, first, length in runs]
+            key_positions = np.concatenate(paths)
         tensors = {name: device.tensor(values.astype(np.int64)[None]) for name, values in inputs.items()}
-        return tensors, Segments(queries, queries + earlier, device, key_index)
+        return tensors, Segments(queries, queries + earlier, device, key_positions)

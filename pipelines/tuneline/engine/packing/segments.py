@@ -12,6 +12,7 @@ from torch import Tensor
 from tuneline.devices.device import Device
 
 _SHORT = 48  # below this mean length, a call for each segment costs more than a little padding
+_MOST_PADDING = 32  # tokens of it that a path may get, to spare a recurrent layer a call
 
 
 def starts(lengths: np.ndarray) -> np.ndarray:
@@ -32,16 +33,51 @@ class Segments:
     Not a dataclass, so that FSDP and activation checkpointing pass it along untouched.
     """
 
-    key_starts: np.ndarray | None = None  # in decoding: a run has one query, and its keys lie together from here on
-
     def __init__(
-        self, queries: np.ndarray, keys: np.ndarray, device: Device, key_index: np.ndarray | None = None
+        self,
+        queries: np.ndarray,
+        keys: np.ndarray,
+        device: Device,
+        key_positions: np.ndarray | None = None,
+        key_starts: np.ndarray | None = None,
     ) -> None:
+        """`key_starts` is for decoding: a run then has one query, and its keys lie together in the cache from there."""
         self.queries, self.keys, self.device = queries, keys, device
+        self.key_positions, self.key_starts = key_positions, key_starts
         self.max_seqlen = int(queries.max()), int(keys.max())
-        self.key_index = None if key_index is None else device.tensor(key_index)
         bounds = np.pad(np.cumsum([queries, keys], axis=1), ((0, 0), (1, 0))).astype(np.int32)
         self.cu_seqlens_q, self.cu_seqlens_k = (device.tensor(row) for row in bounds)
+
+    @cached_property
+    def key_index(self) -> Tensor | None:
+        positions = self.key_positions if self.key_starts is None else ranges(self.key_starts, self.keys)
+        return None if positions is None else self.device.tensor(positions)
+
+    def paths_through(self) -> Tensor:
+        """[T]: on how many paths each token lies. A segment's keys are a whole path, from its root."""
+        return self.device.tensor(np.bincount(self._path_positions))
+
+    @property
+    def _path_positions(self) -> np.ndarray:
+        return np.arange(self.keys.sum()) if self.key_positions is None else self.key_positions
+
+    @cached_property
+    def padded_paths(self) -> "Paths":
+        """The paths as a few rectangles, each holding those of about one length."""
+        groups: list[list[int]] = []
+        for number in np.argsort(-self.keys, kind="stable").tolist():
+            if not groups or self.keys[groups[-1][0]] - self.keys[number] > _MOST_PADDING:
+                groups.append([])
+            groups[-1].append(number)
+        index, real = _padded_index(self.keys, groups)
+        is_own = np.zeros(self.keys.sum(), bool)
+        is_own[ranges(self.keys.cumsum() - self.queries, self.queries)] = True
+        kept = np.flatnonzero(real & is_own[index])
+        return Paths(
+            [(len(group), int(self.keys[group[0]])) for group in groups],
+            self.device.tensor(self._path_positions[index]),
+            self.device.tensor(kept[np.argsort(index[kept])]),
+        )
 
     @cached_property
     def grid(self) -> "Grid":
@@ -113,6 +149,15 @@ class Grid:
     query_index: Tensor | None = None
     key_index: Tensor | None = None
     restore: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Paths:
+    """Gather the row by `index`, cut that into rectangles of these `shapes`, and gather the results by `restore`."""
+
+    shapes: list[tuple[int, int]]
+    index: Tensor
+    restore: Tensor
 
 
 class Packing:

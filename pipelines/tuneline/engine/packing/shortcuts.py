@@ -1,7 +1,6 @@
 """Faster equivalents of a few of a model's parts."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from inspect import signature
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 
 from tuneline.devices.cpu_dropout import dropout_on_cpu
 from tuneline.devices.device import current_device
-from tuneline.patching import Patch, patch_attr
+from tuneline.patching import Patch
 
 _FEED_FORWARD_CLASSES = ("MLP", "FFN", "FeedForward")
 
@@ -61,15 +60,16 @@ class LastFeedForward:
             return cls(block, block, "feed_forward_chunk")
         networks = [child for child in block.children() if type(child).__name__.endswith(_FEED_FORWARD_CLASSES)]
         plain = len(networks) == 1 and len(signature(networks[0].forward).parameters) == 1
+        plain = plain and not any("Router" in type(part).__name__ for part in networks[0].modules())
         return cls(block, networks[0], "forward") if plain else None
 
-    def only_at(self, positions: Tensor, tokens: int) -> AbstractContextManager[None]:
+    def only_at(self, positions: Tensor, tokens: int) -> list[Patch]:
         """For one forward pass. A checkpointed block is left whole, since it runs again after that has ended."""
         positions = positions.clamp(min=0).unique()  # -1 pads the rows of a classifier that pools whole texts
         checkpointed = self.block.training and getattr(self.block, "gradient_checkpointing", False)
         if checkpointed or len(positions) > 0.9 * tokens:
-            return nullcontext()
-        return patch_attr(self.owner, self.method, partial(_at, getattr(self.owner, self.method), positions))
+            return []
+        return [(self.owner, self.method, partial(_at, getattr(self.owner, self.method), positions))]
 
 
 def _at(network: Callable[[Tensor], Tensor], positions: Tensor, hidden: Tensor) -> Tensor:

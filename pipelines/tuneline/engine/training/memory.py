@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from tuneline.devices import launch, processes
@@ -65,9 +66,17 @@ def _remedies(spec: Trained) -> str:
 def activation_bytes(config: Any, budget: Budget, longest: int, precision: str) -> int:
     """An estimate of what one micro-batch keeps for its backward pass."""
     config = config.get_text_config()
-    width, layers = config.hidden_size, config.num_hidden_layers
-    inner = next(filter(None, (getattr(config, name, None) for name in _FEED_FORWARD_WIDTH)), 4 * width)
-    scores = 0 if current_device().has_flash_attention else 2 * config.num_attention_heads * longest
+
+    def size(*names: str, default: int) -> int:
+        """Some configurations have a value for each layer, and some none."""
+        values = (vars(config).get(config.attribute_map.get(name, name)) for name in names)
+        return int(np.max(next(filter(None, values), default)))
+
+    width, layers = size("hidden_size", default=1024), size("num_hidden_layers", "num_layers", default=12)
+    inner = size(*_FEED_FORWARD_WIDTH, default=4 * width)
+    if expert := size("moe_intermediate_size", default=0):
+        inner = max(inner, (expert + width) * size("num_experts_per_tok", default=2))
+    scores = 0 if current_device().has_flash_attention else 2 * size("num_attention_heads", default=0) * longest
     number = 4 if precision == "fp32" else 2
     layer = (14 * width + 3 * inner + scores) * number
     logits = min(budget.tokens * config.vocab_size, 2**27) * number
@@ -119,6 +128,8 @@ def probe_fits(model: Any, attempt: Callable[[int], None]) -> Callable[[Budget],
 
 
 def set_activation_checkpointing(model: Any, on: bool) -> None:
+    if on and not model.supports_gradient_checkpointing:
+        raise UserError("this model does not support `train.activation_checkpointing`")
     if on:
         model.activation_checkpointing_enable({"use_reentrant": False})
     elif model.is_activation_checkpointing:

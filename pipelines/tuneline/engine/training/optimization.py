@@ -95,8 +95,10 @@ class Optimization:
         else:
             saved = load_file(folder / _WEIGHTS)
             for name, weight in self._trained().items():
-                weight.detach().copy_(saved[name])
-            self.optimizer.load_state_dict(torch.load(folder / _OPTIMIZER, "cpu", weights_only=True))
+                # 0.2.0 took the language model out of some multimodal models.
+                weight.detach().copy_(saved[name if name in saved else name.replace("language_model.", "")])
+            state = torch.load(folder / _OPTIMIZER, "cpu", weights_only=True)
+            self.optimizer.load_state_dict(_without_idle_weights(state, self.optimizer.param_groups))
         self.scheduler.load_state_dict(torch.load(folder / _SCHEDULER, weights_only=True))
         if self.accelerator.scaler and (folder / _SCALER).exists():
             self.accelerator.scaler.load_state_dict(torch.load(folder / _SCALER, weights_only=True))
@@ -114,3 +116,12 @@ class Optimization:
 
     def _trained(self) -> dict[str, Tensor]:
         return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+
+
+def _without_idle_weights(state: dict[str, Any], groups: list[dict[str, Any]]) -> dict[str, Any]:
+    """The optimizer of 0.2.0 also held weights that get no gradient, such as a vision tower's. They have no state."""
+    for saved, group in zip(state["param_groups"], groups, strict=True):
+        if len(saved["params"]) > len(group["params"]):
+            stepped = [index for index in saved["params"] if index in state["state"]]
+            saved["params"] = stepped or saved["params"][: len(group["params"])]  # plain SGD keeps no state at all
+    return state

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from transformers import Trainer
 
@@ -27,11 +26,13 @@ from tuneline.recipe.schema import Trained
 
 
 class PackedEngine(Engine):
+    name = "packed"
     budget: memory.Budget
     replay: graphs.Replay | None = None
 
     def __init__(self, packed: PackedModel, objective: Objective, arguments: Callable[..., Any]) -> None:
-        super().__init__(packed.model, objective, Trainer(packed.model, arguments(torch_compile=False)))
+        trainer = Trainer(packed.model, arguments(torch_compile=False))  # we compile the blocks ourselves
+        super().__init__(packed.model, objective, trainer, packed.router_loss)
         self.packed, self.device = packed, current_device()
 
     @contextmanager
@@ -44,7 +45,7 @@ class PackedEngine(Engine):
         return micro_batches(step, self.objective, sizes, self.budget.tokens)
 
     def sums(self, wrapped: Any, examples: Sequence[Example]) -> Tensor:
-        return self._sums(self.packed.called_through(wrapped), self._pack(examples))
+        return self._sums(self.packed.called_through(wrapped), self._pack(examples), examples)
 
     def completion_log_probs(self, examples: Sequence[Example]) -> Tensor:
         batch = self._pack(examples)
@@ -58,11 +59,9 @@ class PackedEngine(Engine):
     def _pack(self, examples: Sequence[Example]) -> Batch:
         return pack(examples, self.packed.layout, self.device, rounded=self.replay is not None)
 
-    def _sums(self, packed: PackedModel, batch: Batch) -> Tensor:
-        needs = self.objective.needs
-        outputs = packed.logits(batch.row) if needs.logits else packed.log_probs(batch, needs.label_smoothing)
-        sums = self.objective.sums(outputs, batch.targets)
-        return torch.stack([sums["loss"], *(sums[name].detach() for name in self.objective.logged)])
+    def _sums(self, packed: PackedModel, batch: Batch, examples: Sequence[Example] = ()) -> Tensor:
+        outputs, aux_loss = packed.training_outputs(batch, self.objective.needs)
+        return self.objective_sums(outputs, batch.targets, aux_loss, examples)
 
     def fit_to_device(self, source: StepSource, spec: Trained, precision: str, checkpoints: Checkpoints) -> None:
         heaviest = source.heaviest_step()
@@ -93,7 +92,7 @@ class PackedEngine(Engine):
     def _can_be_recorded(self, precision: str) -> bool:
         """A graph cannot hold communication, fp16's loss scaling, or the state of checkpointing and 8-bit layers."""
         stateful = self.budget.activation_checkpointing or getattr(self.model, "is_loaded_in_8bit", False)
-        return processes.count() == 1 and precision == "bf16" and not stateful
+        return processes.count() == 1 and precision == "bf16" and not stateful and self.packed.reads_only_tensors
 
     def _attempt(self, heaviest: list[Example], precision: str, tokens: int) -> None:
         """A forward and backward pass on as many of these as fit in `tokens`, whose result is thrown away."""

@@ -7,18 +7,55 @@ from typing import Any
 import torch
 import trl
 from datasets import Dataset
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor
 from transformers import PrinterCallback, Trainer
 from transformers.integrations.neftune import activate_neftune, deactivate_neftune
+from trl.trainer.utils import add_fused_lm_head
 
 from tuneline.data.example import Example
+from tuneline.devices.device import current_device
 from tuneline.engine.layout import Layout
+from tuneline.engine.packing.head import selective_log_softmax
 from tuneline.engine.padded import pad
+from tuneline.engine.probing import MODEL_ERRORS, probe_tokens
+from tuneline.engine.reload_check import disagreement
+from tuneline.engine.router import RouterLoss
 from tuneline.engine.training.engine import Engine
-from tuneline.engine.training.steps import MicroBatch, Step, micro_batches
 from tuneline.errors import UserError
+from tuneline.models.load import without_adapter
 from tuneline.models.lora import activate
 from tuneline.objectives.base import IGNORE, Objective, StockLoss
+from tuneline.patching import patch_attr
+
+
+def stock_problem(model: Any, layout: Layout, objective: Objective, precision: str) -> str | None:
+    """Why no stock trainer would compute this objective on this model's own scores."""
+    if objective.stock_loss() is None:
+        return "no stock trainer has this stage's loss"
+    if layout.head != "causal":
+        return None
+    # TRL goes round the model's head, with its own idea of what that does.
+    inner, device = without_adapter(model.eval()), current_device()
+    if isinstance(inner.get_output_embeddings(), BaseTunerLayer):
+        return "TRL would leave the adapter on the output layer out"
+    ids = device.tensor(probe_tokens(inner, (1, 8)))
+    sharpening = inner.get_decoder().register_forward_hook(_sharpen)
+    with torch.no_grad(), device.autocast(precision), patch_attr(inner, "forward", inner.forward), sharpening:
+        expected = selective_log_softmax(inner(input_ids=ids, use_cache=False).logits[0, :-1], ids[0, 1:])
+        try:
+            add_fused_lm_head(inner)
+            actual = inner(input_ids=ids, labels=ids, fused_lm_head=True).log_probs[0]
+        except MODEL_ERRORS as error:
+            return f"TRL fails on it ({error})"
+    exact = precision == "fp32" and inner.dtype == torch.float32
+    return disagreement(actual, expected, exact) and "TRL does not get the model's own scores from it"
+
+
+def _sharpen(decoder: Any, args: Any, output: Any) -> None:
+    """Makes the logits so large that a soft cap shows, whatever the precision."""
+    if hasattr(output, "last_hidden_state"):
+        output.last_hidden_state = output.last_hidden_state * 64
 
 
 class StockEngine(Engine):
@@ -33,15 +70,15 @@ class StockEngine(Engine):
         tokenizer: Any,
         sample: Example,
     ) -> None:
-        if (stock := objective.stock_loss()) is None:
-            raise UserError("no stock trainer has this stage's loss, so it needs a model that the packed engine runs")
-        self.layout, self.stock = layout, stock
+        stock = objective.stock_loss()
+        assert stock
+        self.layout, self.stock, self.name = layout, stock, "trl" if layout.head == "causal" else "trainer"
         if layout.head == "causal":
             trainer = _trl_trainer(model, stock, arguments, tokenizer, sample)
         else:
             trainer = Trainer(model, arguments(), compute_loss_func=stock.compute_loss_func)
         trainer.remove_callback(PrinterCallback)
-        super().__init__(model, objective, trainer)
+        super().__init__(model, objective, trainer, RouterLoss.of(model, layout.head))
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -50,17 +87,13 @@ class StockEngine(Engine):
                 stack.callback(deactivate_neftune, self.model, activate_neftune(self.model, alpha))
             yield
 
-    def micro_batches(self, step: Step) -> list[MicroBatch]:
-        size = self.trainer.args.per_device_train_batch_size
-        return micro_batches(step, self.objective, dict.fromkeys(step, 1), size)
-
     def sums(self, wrapped: Any, examples: Sequence[Example]) -> Tensor:
         """The stock means, made sums again."""
         loss = self.trainer.compute_loss(wrapped, self._collate(examples))
         logs: dict[str, float] = {}
         self.trainer.log(logs)  # TRL adds its metrics to them
         self.trainer.state.log_history.clear()
-        means = torch.cat([loss[None], loss.new_tensor([logs[name] for name in self.objective.logged])])
+        means = torch.cat([loss[None], loss.new_tensor([logs[name] for name in self.names[1:]])])
         return means * sum(map(self.objective.weight, examples))
 
     def completion_log_probs(self, examples: Sequence[Example]) -> Tensor:

@@ -1,6 +1,7 @@
 """One stage's training: the engine is built and sized, the reference is scored, and the loop runs."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from tuneline.console import say
 from tuneline.devices.device import current_device
 from tuneline.engine.scorer import Scorer
 from tuneline.engine.training import memory
@@ -16,8 +18,10 @@ from tuneline.engine.training.checkpoints import Checkpoints
 from tuneline.engine.training.engine import Engine
 from tuneline.engine.training.loop import Loop, Validation
 from tuneline.engine.training.packed import PackedEngine
+from tuneline.engine.training.padded import PaddedEngine
 from tuneline.engine.training.reference import WithReference, score_reference
 from tuneline.engine.training.steps import StepSource
+from tuneline.errors import UserError
 from tuneline.objectives.base import Objective
 from tuneline.recipe.schema import Trained
 
@@ -43,11 +47,12 @@ class Training:
 
     def run(self) -> Result:
         """Train the model in place, from its latest checkpoint if it has one."""
-        started, device, config = time.monotonic(), current_device(), self.scorer.model.config
+        started, device, config = time.monotonic(), current_device(), self.scorer.model.config.get_text_config()
         # The Trainer turns the cache off, and TRL names EOS as padding, whose embedding a later stage could not train.
         untouched = {name: getattr(config, name) for name in ("use_cache", "pad_token_id") if hasattr(config, name)}
         with device.reusing_memory():
             engine, source = self._engine(), self.source
+            say(f"  training: {source.total:,} steps, {engine.name} engine, {self.scorer.precision} on {device.type}")
             if self.objective.needs.reference:
                 score = partial(score_reference, engine, source, self.scorer.precision)
                 source = WithReference(source, dict(self.checkpoints.remember("reference", score)))
@@ -62,7 +67,12 @@ class Training:
             "tokens_per_second": loop.monitor.tokens / seconds,
             "peak_memory_bytes": device.peak_memory(),
         }
-        report = {"resumed_from_step": resumed_from, "steps": loop.done, "history": loop.events.of_kind("log")}
+        report = {
+            "engine": engine.name,
+            "resumed_from_step": resumed_from,
+            "steps": loop.done,
+            "history": loop.events.of_kind("log"),
+        }
         if self.validation:
             report["validation"] = loop.events.of_kind("validation")
         return Result(*loop.optimization.finish(), report | {"speed": speed})
@@ -74,9 +84,21 @@ class Training:
             engine = PackedEngine(scorer.packed, self.objective, arguments)
             engine.fit_to_device(self.source, self.spec, scorer.precision, self.checkpoints)
             return engine
-        from tuneline.engine.training.stock import StockEngine
-
-        sample = self.source.heaviest_step()[-1]
-        stock = StockEngine(scorer.model, scorer.layout, self.objective, arguments, self.tokenizer, sample)
+        padded = self._padded_engine(arguments)
         memory.set_activation_checkpointing(scorer.model, bool(train.activation_checkpointing))
-        return stock
+        return padded
+
+    def _padded_engine(self, arguments: Callable[..., Any]) -> Engine:
+        from tuneline.engine.training.stock import StockEngine, stock_problem
+
+        model, layout = self.scorer.model, self.scorer.layout
+        if not (problem := stock_problem(model, layout, self.objective, self.scorer.precision)):
+            return StockEngine(
+                model, layout, self.objective, arguments, self.tokenizer, self.source.heaviest_step()[-1]
+            )
+        if self.spec.engine != "auto" or self.spec.train.neftune_noise_alpha:
+            raise UserError(
+                f"the stock engine cannot train this stage: {problem}. Use `engine: auto`, without NEFTune."
+            )
+        say(f"  using the model's own forward pass, since {problem}")
+        return PaddedEngine(model, layout, self.objective, arguments)

@@ -11,6 +11,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor
 from transformers import PrinterCallback, Trainer
 from transformers.integrations.neftune import activate_neftune, deactivate_neftune
+from trl.trainer import dpo_trainer
 from trl.trainer.utils import add_fused_lm_head
 
 from tuneline.data.example import Example
@@ -24,7 +25,6 @@ from tuneline.engine.router import RouterLoss
 from tuneline.engine.training.engine import Engine
 from tuneline.errors import UserError
 from tuneline.models.load import without_adapter
-from tuneline.models.lora import activate
 from tuneline.objectives.base import IGNORE, Objective, StockLoss
 from tuneline.patching import patch_attr
 
@@ -136,21 +136,14 @@ def _trl_trainer(model: Any, stock: StockLoss, arguments: Callable[..., Any], to
         if weight.requires_grad and hasattr(model, "peft_config")
     }
     trainer_class, config_class = (getattr(trl, stock.trl_trainer + part) for part in ("Trainer", "Config"))
-    trainer = type(trainer_class.__name__, (_OnlyTheLoss, trainer_class), {})(
-        model,
-        args=arguments(config_class, max_length=None, **stock.trl_config),
-        train_dataset=Dataset.from_list(stock.trl_rows(sample)),
-        processing_class=tokenizer,
-    )
-    if adapter:
-        _restore_adapter(model, adapter)
-    return trainer
-
-
-def _restore_adapter(model: Any, trained: dict[str, Tensor]) -> None:
-    """TRL rounds a quantized model's adapter to bf16, and may add a copy of it that leaves an earlier one inactive."""
-    if "ref" in model.peft_config:
-        model.delete_adapter("ref")
-        activate(model, trained)
-    for name, weight in trained.items():
+    # Or TRL would add a copy of the adapter as its reference, which we score ourselves.
+    with patch_attr(dpo_trainer, "is_adapter_zero_initialized", lambda model: True):
+        trainer = type(trainer_class.__name__, (_OnlyTheLoss, trainer_class), {})(
+            model,
+            args=arguments(config_class, max_length=None, **stock.trl_config),
+            train_dataset=Dataset.from_list(stock.trl_rows(sample)),
+            processing_class=tokenizer,
+        )
+    for name, weight in adapter.items():  # TRL rounds a quantized model's adapter to bf16
         model.get_parameter(name).data = weight
+    return trainer

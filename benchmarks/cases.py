@@ -1,6 +1,8 @@
 """The set-ups that are timed, and the stock settings that each is timed against."""
 
 from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
 
 from tuneline.devices.allocator import HUGE_PAGES, KERNEL_CACHES
 
@@ -31,6 +33,7 @@ HYBRID |= {"linear_num_key_heads": 8, "linear_num_value_heads": 8, "linear_key_h
 HYBRID |= {"linear_value_head_dim": 64}
 EXPERTS = _SMALL | {"model_type": "qwen3_moe", "num_hidden_layers": 10, "moe_intermediate_size": 256}
 EXPERTS |= {"num_experts": 16, "num_experts_per_tok": 4}
+QWEN3_TEMPLATE = str(Path(find_spec("trl").origin).parent / "chat_templates" / "qwen3.jinja")
 LORA = {"lora": {"r": 16, "target_modules": "all-linear"}}
 
 
@@ -54,6 +57,7 @@ CASES = {
     "mlm-bert": Case("mlm", "google-bert/bert-base-uncased", "wikitext-2", 16, 128, cpu_steps=60, config=SMALL_BERT),
     "sft-hybrid": Case("sft", SMOL, "alpaca", 8, 512, cpu_steps=12, config=HYBRID),
     "sft-experts": Case("sft", SMOL, "alpaca", 8, 512, cpu_steps=12, config=EXPERTS),
+    "sft-reasoning": Case("sft", SMOL, "reasoning", 1, 4096, cpu_steps=6, stage={"chat_template": QWEN3_TEMPLATE}),
     "sft-mistral-lora": Case("sft", MISTRAL, "alpaca", 16, 512, stage=LORA),
     "dpo-mistral-lora": Case("dpo", MISTRAL, "hh-rlhf", 8, 512, stage=LORA),
     "sft-mistral-qlora": Case("sft", MISTRAL, "alpaca", 16, 512, stage=LORA | {"quantization": "4bit"}),
@@ -76,4 +80,4 @@ SETTINGS = {
 def settings_for(case: Case, on_gpu: bool) -> list[str]:
     names = list(SETTINGS) if on_gpu else ["tuned", "grouped"]
     without = {"sft": [], "dpo": ["padding-free"]}.get(case.kind, ["default", "tight", "padding-free", "liger"])
-    return [name for name in names if name not in without]
+    return [name for name in names if name not in without and (name, case.data) != ("grouped", "reasoning")]

@@ -64,6 +64,16 @@ def ours(stage, clock, folder):
         return replace(training, validation=Validation(1, tick)).run().report["history"]
 
 
+def turns_as_rows(stage, trl_rows, arguments):
+    """Each step has the turns of our step's conversations. On a CPU they go one at a time, so that none is padded."""
+    source = stage.step_source()
+    steps = [[row for each in source.step(number).values() for row in trl_rows(each)] for number in range(source.total)]
+    (turns,) = set(map(len, steps))
+    together = turns if torch.cuda.is_available() else 1
+    arguments = arguments | {"per_device_train_batch_size": together, "gradient_accumulation_steps": turns // together}
+    return [row for step in steps for row in step], arguments | {"train_sampling_strategy": "sequential"}
+
+
 def stock(stage, clock, folder, setting):
     """The stock trainers as their documentation uses them, on the same token ids in the same order."""
     import datasets
@@ -84,6 +94,8 @@ def stock(stage, clock, folder, setting):
     if spec.kind in ("sft", "dpo"):
         trl_rows = stage.objective().stock_loss().trl_rows
         rows = [row | {"length": example.num_tokens} for example in stage.train_examples for row in trl_rows(example)]
+        if len(rows) > len(stage.train_examples):
+            rows, arguments = turns_as_rows(stage, trl_rows, arguments)
         rows = datasets.Dataset.from_list(rows)
         kind, config = (trl.SFTTrainer, trl.SFTConfig) if spec.kind == "sft" else (trl.DPOTrainer, trl.DPOConfig)
         trainer = type("Pretokenized", (kind,), {"_prepare_dataset": lambda self, dataset, *_: dataset})(

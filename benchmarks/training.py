@@ -19,9 +19,28 @@ import transformers
 
 import tuneline
 from cases import CASES, HUB_DATA, TUNED, TURN_ENDS, settings_for
+from tuneline.data.formats.rows import CONVERSATIONS
+from tuneline.data.sources.refs import DataRefs
+from tuneline.data.sources.splits import load_rows
 from tuneline.models.describe import AUTO_CLASSES
+from tuneline.recipe.sections import Data
 
 _HEADS = {"sft": "causal", "dpo": "causal", "classification": "sequence", "mlm": "masked"}
+
+
+def write_reasoning(alpaca, count, folder):
+    """Conversations of ten Alpaca rows. A reply's thought is its own words backwards, and so about as long."""
+    sources = [DataRefs.of(Data(**alpaca, limit=10 * count))]
+    turns = [
+        turn
+        for row in load_rows("sft", CONVERSATIONS, sources, 0, ("train",)).read("train")
+        for turn in row["messages"]
+    ]
+    for reply in turns[1::2]:
+        reply["reasoning_content"] = " ".join(reversed(reply["content"].split()))
+    rows = ({"messages": turns[first : first + 20]} for first in range(0, len(turns) - 19, 20))
+    (folder / "reasoning.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(folder / "reasoning.jsonl")
 
 
 def write_recipe(case, options, folder):
@@ -37,7 +56,10 @@ def write_recipe(case, options, folder):
     transformers.AutoTokenizer.from_pretrained(origin).save_pretrained(folder / "weights")
 
     steps = options.steps or (400 if torch.cuda.is_available() else case.cpu_steps)
-    data = {"source": str(options.data.resolve() / case.data)} if options.data else HUB_DATA[case.data]
+    name = "alpaca" if case.data == "reasoning" else case.data
+    data = {"source": str(options.data.resolve() / name)} if options.data else HUB_DATA[name]
+    if case.data == "reasoning":
+        data = {"source": write_reasoning(data, (steps + 10) * case.batch, folder)}
     # One epoch at most, so that length grouping meets its long batches as well as its short ones.
     data = data | {"limit": steps * case.batch, "eval_limit": 8}
     train = {

@@ -6,10 +6,12 @@ import pytest
 import transformers
 
 from support import real_tokenizer_folder, tokenizer_for
+from templates import replies_in
 from tuneline.data.encoding.chat import ChatFormat
 from tuneline.data.encoding.replies import encode_alternatives, encode_replies
 from tuneline.data.formats.cells import Dropped
-from tuneline.data.formats.rows import CONVERSATIONS, PREFERENCES, recognise
+from tuneline.data.formats.columns import Converter
+from tuneline.data.formats.rows import CONVERSATIONS, PREFERENCES
 
 # Like Mistral-Instruct's: the system message joins the last turn, and only if that turn is the user's.
 MOVING_SYSTEM = (
@@ -39,7 +41,7 @@ def trained_on(chat, example):
 
 
 def convert(kind, row):
-    return recognise({"sft": CONVERSATIONS, "dpo": PREFERENCES}[kind], row, {}, {})(row)
+    return Converter({"sft": CONVERSATIONS, "dpo": PREFERENCES}[kind], row, {}, {})(row)
 
 
 def test_only_replies_are_trained_on_and_eos_is_among_them_though_it_is_also_padding():
@@ -81,12 +83,7 @@ def test_a_template_with_its_own_end_token_stops_there():
 
 def assert_prompts_are_those_of_inference(chat, messages):
     examples = encode_replies([{"messages": messages}], chat, 10**6)[0].examples
-    starts = [
-        example.input_ids[:at].tolist()
-        for example in examples
-        for at in range(1, len(example.weights))
-        if example.weights[at] and not example.weights[at - 1]
-    ]
+    starts = [prompt for prompt, _ in replies_in(examples, chat.tokenizer)]
     replies = [at for at, turn in enumerate(messages) if turn["role"] == "assistant"]
     assert starts == [
         chat.tokenizer.apply_chat_template(messages[:at], add_generation_prompt=True)["input_ids"] for at in replies

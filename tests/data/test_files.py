@@ -104,7 +104,7 @@ def test_every_form_reads_as_the_clean_file(read, tmp_path, name):
 def test_names(tmp_path):
     assert column_key(" Source - Text ") == "source_text"
     assert column_key("NHA\u0303N") == "nhãn"
-    assert not any(is_data_file(tmp_path / name) for name in ["README.md", "a.xlsx", "a.gz", "a.parquet.gz", "csv"])
+    assert not any(is_data_file(tmp_path / name) for name in ["a.pdf", "a.xls", "a.gz", "a.parquet.gz", "csv"])
 
 
 @pytest.mark.parametrize(
@@ -194,7 +194,8 @@ ERRORS = [
     ("a.parquet", parquet()[:-20], "broken Parquet"),
     ("a.parquet", parquet([{"text": "a", "Text": "b"}]), "the columns 'text' and 'Text'"),
     ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "this is a Git LFS pointer"),
-    ("a.xlsx", "PK", "spreadsheets are not read; save the sheet as 'CSV UTF-8'"),
+    ("a.xlsx", "PK", "not a workbook that can be read"),
+    ("a.xls", "PK", "this type of spreadsheet is not read"),
     ("a.xml", "<a/>", "unknown file type; save it as"),
     ("a.csv", "text,label\n", "the file is empty"),
     ("a.json", "[]", "the file is empty"),

@@ -5,7 +5,7 @@ from unicodedata import normalize
 import datasets
 import pytest
 
-from support import make_stage, quick, write_rows
+from support import make_stage, quick, tokenizer_for, write_rows
 from tuneline import UserError
 from tuneline.data.formats.labels import match_labels
 from tuneline.data.formats.rows import ANY_TEXT, CONVERSATIONS, LABELLED_TEXTS, TAGGED_WORDS
@@ -77,7 +77,9 @@ def test_each_source_is_recognised_on_its_own_and_every_row_is_counted(tmp_path,
     }
     counts = make_stage(tmp_path, quick("sft", tiny("gpt2"), data)).train_examples.counts
     dropped = {"empty reply": 1, "empty text": 1, "prompt leaves no room for a reply within max_length": 1}
-    assert counts == {"rows": 6, "kept": 3, "truncated": 1, "dropped": dropped}
+    tokenizer = tokenizer_for("gpt2")
+    lost = len(tokenizer("\n\nHuman: Hi\n\nAssistant: " + "word " * 200 + "</s>").input_ids) - 96
+    assert counts == {"rows": 6, "kept": 3, "truncated": 1, "truncated_tokens": lost, "dropped": dropped, "unused": []}
 
 
 def test_nothing_left_is_refused_with_the_reasons(tmp_path, tiny):
@@ -111,22 +113,6 @@ def test_declared_label_names_are_used_and_unlabelled_rows_are_counted(tmp_path,
     table.to_parquet(tmp_path / "d" / "train.parquet") if form == "parquet" else table.save_to_disk(tmp_path / "d")
     facts = load(source=str(tmp_path / "d"), eval_source=str(tmp_path / "d")).facts
     assert (facts["labels"], facts["train"]["dropped"]) == (["neg", "pos", "mid"], {"empty label": 1})
-
-
-def test_a_hub_data_set_is_loaded_at_its_pinned_commit(monkeypatch):
-    asked = []
-
-    def load_dataset(source, name, revision):
-        asked.append((source, name, revision))
-        return datasets.DatasetDict(
-            train=datasets.Dataset.from_list(labelled(8)), test=datasets.Dataset.from_list(labelled(2))
-        )
-
-    monkeypatch.setattr(datasets, "load_dataset_builder", lambda *_, **__: type("Builder", (), {"name": "parquet"}))
-    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
-    rows = load(source="someone/reviews", name="plain", revision="a" * 40)
-    assert asked == [("someone/reviews", "plain", "a" * 40)]
-    assert (rows.facts["train"]["rows"], rows.facts["eval"]["rows"]) == (8, 2)
 
 
 def test_decomposed_accents_give_the_composed_rows(tmp_path):

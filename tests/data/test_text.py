@@ -65,7 +65,7 @@ def test_a_tokenizer_that_destroys_the_text_is_reported():
 @pytest.mark.parametrize("written", [SENTENCE, normalize("NFD", SENTENCE), SEGMENTED])
 def test_segmentation_is_saved_with_the_tokenizer_and_leaves_segmented_text_alone(tmp_path, written):
     tokenizer = tokenizer_for("roberta")
-    text.configure(tokenizer, segment_words=True)
+    tokenizer.init_kwargs["segment_words"] = True
     tokenizer.save_pretrained(tmp_path)
     reloaded = load_tokenizer(ModelRef(str(tmp_path)))
     assert text.prepare(written, reloaded) == SEGMENTED
@@ -81,6 +81,21 @@ def test_phobert_gets_segmented_words_and_256_tokens():
     )
     assert " ".join(tokenizer.convert_ids_to_tokens(short.examples[0].input_ids)) == f"<s> {SEGMENTED} </s>"
     assert len(long.examples[0].input_ids) == 256 and long.truncated
+
+
+def test_both_places_of_a_tone_mark_are_one_spelling():
+    tokenizer = tokenizer_for("bert")
+    written = "Hòa khỏe, THỦY quý hoàn thúy_kiều tòa. Quả của tuýp mùa"
+    assert text.prepare(written, tokenizer) == written
+    tokenizer.init_kwargs["unify_tone_marks"] = True
+    expected = "Hoà khoẻ, THUỶ quý hoàn thuý_kiều toà. Quả của tuýp mùa"
+    assert text.prepare(written, tokenizer) == text.prepare(expected, tokenizer) == expected
+
+
+def test_phobert_knows_a_word_in_either_spelling():
+    tokenizer = load_tokenizer(ModelRef(real_tokenizer_folder("phobert-base")))
+    for written in ("Sức khỏe và hòa bình", "Sức khoẻ và hoà bình"):
+        assert tokenizer.tokenize(text.prepare(written, tokenizer)) == ["Sức_khoẻ", "và", "hoà_bình"]
 
 
 def test_each_word_is_scored_once_on_its_first_token_however_long_the_row():

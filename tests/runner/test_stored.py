@@ -9,6 +9,7 @@ import tarfile
 from pathlib import Path
 
 import pytest
+import yaml
 
 import tuneline
 
@@ -69,3 +70,15 @@ def test_its_masked_model_sees_no_stray_space_before_the_mask(old):
     """The tokenizers of 0.1.0 make a token of that space."""
     spaced, joined = tuneline.predict(old / "run" / "mlm", ["It was <mask> today.", "It was<mask> today."])
     assert spaced["candidates"] == joined["candidates"]
+
+
+def test_it_keeps_the_former_defaults_unless_the_recipe_sets_the_key(old):
+    tuneline.run(old / "recipe.yaml", old / "run")
+    locked = yaml.safe_load((old / "run" / "recipe.lock.yaml").read_text())["recipe"]["stages"]["dpo"]
+    assert (locked["chat_template"], locked["learn_template_tokens"], locked["data"][0]["streaming"]) == (
+        "none",
+        False,
+        False,
+    )
+    planned = tuneline.plan(old / "recipe.yaml", old / "run", ["dpo.chat_template=auto"])["stages"]
+    assert (planned["sft"]["action"], planned["dpo"]["action"]) == ("reuse", "run")

@@ -59,7 +59,10 @@ def converse(conversation: "Conversation") -> None:
                 conversation.reset()
             elif text:
                 try:
-                    conversation.say(text, write)
+                    if text.startswith("/tool "):
+                        conversation.give_result(text.removeprefix("/tool "), write)
+                    else:
+                        conversation.say(text, write)
                 except (KeyboardInterrupt, UserError) as error:
                     say(f"\n({str(error) or 'stopped'}; this turn is forgotten)", "dim")
                 print()

@@ -1,18 +1,18 @@
 """The commands that use a model."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import tuneline
 from tuneline.cli.options import Json, Model, Precision, Trust
-from tuneline.errors import UserError
+from tuneline.errors import UserError, blame
 
 commands = typer.Typer()
 
 Texts = Annotated[list[str] | None, typer.Argument(metavar="[TEXT]...", show_default=False)]
-Input = Annotated[Path | None, typer.Option(help="A CSV, TSV, JSON, JSON Lines, Parquet or text file.")]
+Input = Annotated[Path | None, typer.Option(help="A CSV, TSV, JSON, JSON Lines, Parquet, Excel or text file.")]
 Column = Annotated[str | None, typer.Option(help="The file's column that holds the texts.")]
 NewTokens = Annotated[int, typer.Option(help="The most tokens to write.")]
 Temperature = Annotated[float | None, typer.Option(help="Sample at this temperature.")]
@@ -21,6 +21,17 @@ TopP = Annotated[float | None, typer.Option(help="Sample from the likeliest toke
 Beams = Annotated[int, typer.Option(help="Search with this many beams.")]
 Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
 Quantization = Annotated[str | None, typer.Option(help="Load in 4bit or 8bit.")]
+Tools = Annotated[Path | None, typer.Option(help="A JSON file of the schemas of tools that the model may call.")]
+Variables = Annotated[
+    str | None, typer.Option(help="Variables of the chat template, such as '{enable_thinking: false}'.")
+]
+
+
+def _variables(text: str | None) -> Any:
+    from tuneline.recipe import documents
+
+    with blame("--chat-template-kwargs"):
+        return text and documents.parse(text)
 
 
 def _require_text(texts: object, input: Path | None) -> None:
@@ -81,6 +92,8 @@ def generate(
         list[str] | None, typer.Option(help=r"End before this text; \n is a line break. Repeatable.")
     ] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Put the prompt into the chat template.")] = False,
+    tools: Tools = None,
+    chat_template_kwargs: Variables = None,
     quantization: Quantization = None,
     precision: Precision = "auto",
     trust_remote_code: Trust = False,
@@ -102,6 +115,8 @@ def generate(
         seed=seed,
         stop=[mark.replace(r"\n", "\n") for mark in stop or ()],
         as_chat=chat,
+        tools=tools,
+        chat_template_kwargs=_variables(chat_template_kwargs),
         quantization=quantization,
         precision=precision,
         on_text=None if input else answers.write,
@@ -120,11 +135,13 @@ def chat(
     top_k: TopK = None,
     top_p: TopP = None,
     seed: Seed = None,
+    tools: Tools = None,
+    chat_template_kwargs: Variables = None,
     quantization: Quantization = None,
     precision: Precision = "auto",
     trust_remote_code: Trust = False,
 ) -> None:
-    """Talk to a model. /reset starts again; /exit or Ctrl-D leaves."""
+    """Talk to a model. /tool TEXT gives a tool's result; /reset starts again; /exit or Ctrl-D leaves."""
     from tuneline.cli import answers
 
     conversation = tuneline.chat(
@@ -136,6 +153,8 @@ def chat(
         top_k=top_k,
         top_p=top_p,
         seed=seed,
+        tools=tools,
+        chat_template_kwargs=_variables(chat_template_kwargs),
         quantization=quantization,
         precision=precision,
         trust_remote_code=trust_remote_code,

@@ -72,7 +72,7 @@ def run(result: "Run", smoke: bool) -> None:
     for stage, found in result.metrics.items():
         line(f"{stage}: {result.model(stage)}")
         for split, counts in found["data"].items():
-            if counts["dropped"] or counts["truncated"] or counts.get("also_in_train"):
+            if any(map(counts.get, ("dropped", "truncated", "also_in_train", "unused"))):
                 line(f"  {split}: {describe_rows(counts)}", "dim")
     line(f"report: {result.folder / 'report.html'}")
     _answers(result)

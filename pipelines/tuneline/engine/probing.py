@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from tuneline.devices.device import current_device
 from tuneline.engine.packing.recurrent import reference_kernels
 from tuneline.models.quantize import dequantizing_patches
+from tuneline.models.tokens import without_token_adapter
 from tuneline.patching import patch_attrs
 
 FP32_TOLERANCE = 1e-4
@@ -56,18 +57,23 @@ def in_fp32(model: Any) -> Iterator[None]:
     ]
     with torch.no_grad(), current_device().exact_fp32(), patch_attrs(patches), ExitStack() as stack:
         for module in _units(model.eval(), layer):
-            if isinstance(module, nn.Embedding):
+            if _is_embedding(module):
                 stack.enter_context(module.register_forward_hook(lambda _, __, vectors: vectors.float()))
             else:
                 _widen_while_running(module, stack)
         yield
 
 
+def _is_embedding(module: nn.Module) -> bool:
+    return isinstance(without_token_adapter(module), nn.Embedding)
+
+
 def _units(module: nn.Module, skipped: nn.Module | None) -> Iterator[nn.Module]:
     """Blocks, and the other modules that have weights of their own."""
     for child in module.children():
         is_block = isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList)
-        if child is not skipped and (is_block or (any(True for _ in child.parameters()) and not any(child.children()))):
+        is_leaf = any(True for _ in child.parameters()) and not any(child.children())
+        if child is not skipped and (is_block or is_leaf or _is_embedding(child)):
             yield child
         elif child is not skipped:
             yield from _units(child, skipped)

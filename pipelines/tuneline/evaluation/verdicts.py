@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-_LOWER_IS_BETTER = ("loss", "perplexity")
+_LOWER_IS_BETTER = ("loss", "perplexity", "bits_per_byte")
 _FEWEST_ROWS = 6  # fewer all agree by chance over 5% of the time, and then so does every resample
 
 
@@ -26,6 +26,8 @@ def verdict(metric: str, change_interval: Sequence[float], stage: dict[str, Any]
 
 def describe_rows(counts: dict[str, Any]) -> str:
     parts = [f"{counts['kept']:,} of {counts['rows']:,} rows kept"]
-    parts += [f"{counts['truncated']:,} shortened"] * bool(counts["truncated"])
+    lost = f" by {counts['truncated_tokens']:,} tokens in all" if "truncated_tokens" in counts else ""
+    parts += [f"{counts['truncated']:,} shortened{lost}"] * bool(counts["truncated"])
     parts += [f"{count:,} dropped ({reason})" for reason, count in counts["dropped"].items()]
-    return ", ".join(parts + [f"{counts.get('also_in_train', 0):,} also in train"] * bool(counts.get("also_in_train")))
+    parts += [f"{counts.get('also_in_train', 0):,} also in train"] * bool(counts.get("also_in_train"))
+    return ", ".join(parts) + (f"; not used: {', '.join(counts['unused'])}" if counts.get("unused") else "")

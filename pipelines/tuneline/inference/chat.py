@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from tuneline.data.encoding.chat import without_oldest_turn
+from tuneline.data.encoding.chat import from_question, question_starts
+from tuneline.data.encoding.template import Options
 from tuneline.data.encoding.text import tokenize
-from tuneline.data.formats.cells import Dropped, Message
+from tuneline.data.formats.cells import Dropped
+from tuneline.data.formats.messages import Message
 from tuneline.engine.generation.sampling import SamplingParams
 from tuneline.errors import blame
-from tuneline.inference.completion import TextGenerator
+from tuneline.inference.completion import TextGenerator, Tools, template_options
 from tuneline.models.describe import context_length
 
 
@@ -25,14 +27,21 @@ class Conversation:
 
     def say(self, text: str, on_text: Callable[[str], None] | None = None) -> str:
         """The model's reply, which `on_text` also gets as it comes. The oldest turns are forgotten to make room."""
-        generator, messages = self.generator, [*self.messages, {"role": "user", "content": text}]
+        return self._reply({"role": "user", "content": text}, on_text)
+
+    def give_result(self, text: str, on_text: Callable[[str], None] | None = None) -> str:
+        """The same, after the result of the tool that the model has called. tuneline runs no tool itself."""
+        return self._reply({"role": "tool", "content": text}, on_text)
+
+    def _reply(self, message: Message, on_text: Callable[[str], None] | None) -> str:
+        generator, messages = self.generator, [*self.messages, message]
         needed = min(generator.params.max_new_tokens, (context_length(generator.model.config) or 2**30) // 2)
         while True:
             with blame("the conversation", Dropped):
-                (prompt,) = tokenize(generator.tokenizer, [generator.chat.prompt(messages)])
-            if generator.room(prompt) >= needed or not (shorter := without_oldest_turn(messages)):
+                (prompt,) = tokenize(generator.tokenizer, [generator.prompt_for(messages)])
+            if generator.room(prompt) >= needed or len(starts := question_starts(messages)) < 2:
                 break
-            messages = shorter
+            messages = from_question(messages, starts, 1)
         (reply,) = generator.complete([prompt], replying=True, on_text=on_text)
         self.messages = [*messages, {"role": "assistant", "content": reply}]
         return reply
@@ -48,6 +57,8 @@ def chat(
     top_k: int | None = None,
     top_p: float | None = None,
     seed: int | None = None,
+    tools: Tools = None,
+    chat_template_kwargs: Options | None = None,
     quantization: str | None = None,
     precision: str = "auto",
     trust_remote_code: bool = False,
@@ -55,5 +66,6 @@ def chat(
     """Start a conversation. `persona` says who the assistant is, in words that a base model follows too."""
     introduction = persona and f"This is a conversation between a human and an assistant. The assistant is {persona}."
     params = SamplingParams(max_new_tokens, temperature, top_k, top_p)
-    generator = TextGenerator(model, params, seed, (), quantization, precision, trust_remote_code)
+    options = template_options(tools, chat_template_kwargs)
+    generator = TextGenerator(model, params, seed, (), quantization, precision, trust_remote_code, options)
     return Conversation(generator, "\n".join(filter(None, [introduction, system])))

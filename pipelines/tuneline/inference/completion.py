@@ -1,23 +1,43 @@
 """Text in and text out around the generator: stop strings, seeds, and the text as it comes."""
 
+import json
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
+
+from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
 
 from tuneline import storage
 from tuneline.data.encoding.chat import ChatFormat
+from tuneline.data.encoding.template import Options
+from tuneline.data.formats import messages
+from tuneline.data.formats.messages import Message
 from tuneline.devices.device import current_device
 from tuneline.engine.generation.generator import Generator, room_after, stop_ids_of
 from tuneline.engine.generation.sampling import Request, SamplingParams
-from tuneline.errors import UserError
+from tuneline.errors import UserError, blame
 from tuneline.inference.scorers import Scorers
 from tuneline.models.describe import head_of, load_config, load_tokenizer
 from tuneline.models.load import load_for_inference
 from tuneline.models.locate import locate_model
 
 _CONTEXT = 4  # tokens of the prompt that are decoded with the new ones, or SentencePiece would lose the first space
+Tools = str | Path | Sequence[Any] | None
+
+
+def template_options(tools: Tools, variables: Options | None) -> Options:
+    """`tools` are JSON schemas, functions with docstrings, or a JSON file of schemas."""
+    with blame("tools", OSError, ValueError, DocstringParsingException, TypeHintParsingException):
+        if isinstance(tools, str | Path):
+            tools = json.loads(Path(tools).expanduser().read_text("utf-8-sig"))
+        listed = [tools] if isinstance(tools, dict) else tools or ()
+        schemas = messages.tools([get_json_schema(tool) if callable(tool) else tool for tool in listed])
+    if not isinstance(variables, Mapping | None):
+        raise UserError("chat_template_kwargs must map names to values")
+    return {**(variables or {}), **({"tools": schemas} if schemas else {})}
 
 
 class TextGenerator:
@@ -30,6 +50,7 @@ class TextGenerator:
         quantization: str | None,
         precision: str,
         trust_remote_code: bool,
+        options: Options,
     ) -> None:
         if not all(stop):
             raise UserError("a stop string must not be empty")
@@ -40,11 +61,17 @@ class TextGenerator:
         self.precision = current_device().generation_precision(precision, load_config(model_ref).dtype)
         self.model = load_for_inference(model_ref, "causal", self.precision, quantization, spread=True)
         self.scorers = Scorers(self.model, "causal", self.precision)
+        self.options = options
         self._times_asked: Counter[str] = Counter()
 
     @cached_property
     def chat(self) -> ChatFormat:
         return ChatFormat(self.tokenizer)
+
+    def prompt_for(self, turns: list[Message]) -> str:
+        self.chat.template.check(self.options)
+        self.chat.require_expressible(turns, self.options)
+        return self.chat.prompt(turns, self.options)
 
     def room(self, prompt: Sequence[int]) -> int:
         return room_after(self.model.config, len(prompt), self.params.max_new_tokens)
@@ -59,10 +86,11 @@ class TextGenerator:
         stop = [*self.stop, *(self.chat.turn_marks if replying else ())]
         stop_ids = stop_ids_of(self.model, *(self.chat.stop_ids() if replying else [self.tokenizer.eos_token_id]))
         reach = max((len(mark.encode()) for mark in stop), default=0) + 1  # a token holds at least a byte
+        hidden = "tools" not in self.options  # special tokens may be all that tells a call from an answer
 
         def text_of(prompt: list[int], new: list[int]) -> str:
             context, new = prompt[-_CONTEXT:], [token for token in new if token not in stop_ids]
-            whole, known = (self.tokenizer.decode(ids, skip_special_tokens=True) for ids in (context + new, context))
+            whole, known = (self.tokenizer.decode(ids, skip_special_tokens=hidden) for ids in (context + new, context))
             text = whole[len(known) :]
             text = text[: min((text.index(mark) for mark in stop if mark in text), default=None)]
             return text.strip() if replying else text

@@ -132,7 +132,7 @@ def _masks(predictor: _Predictor, rows: list[Row]) -> list[Row]:
         masked = ids == tokenizer.mask_token_id
         if not 0 < masked.sum() == text.count(tokenizer.mask_token):
             raise UserError(f"expected a [MASK] within the first {predictor.max_length} tokens of: {text[:80]}")
-        encoded.append(Encoded([Example.path(ids, masked)], row.truncated))
+        encoded.append(Encoded([Example.path(ids, masked)], row.lost_tokens))
     answers = []
     for row, best in zip(encoded, predictor.top(encoded, _CANDIDATES), strict=True):
         options = [

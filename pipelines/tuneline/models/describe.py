@@ -43,6 +43,10 @@ _COUNT_FROM_PADDING = {
     "xmod",
 }
 _DEFAULT_MAX_LENGTH = 1024
+_TOKENIZER_SETTINGS = (
+    *("segment_words", "unify_tone_marks", "source_prefix", "chat_template_kwargs"),
+    *("src_lang", "tgt_lang", "do_lower_case", "normalization"),
+)
 
 # tuneline reports missing weights and progress in its own words. Only the bars for downloads stay.
 transformers.logging.set_verbosity_error()
@@ -107,10 +111,7 @@ def tokenizer_digest(tokenizer: Any) -> str:
         rules = json.loads(tokenizer.backend_tokenizer.to_str())
     else:
         rules = {"vocab": tokenizer.get_vocab(), "merges": list(getattr(tokenizer, "bpe_ranks", ()))}
-    settings = [
-        tokenizer.init_kwargs.get(name)
-        for name in ("segment_words", "source_prefix", "src_lang", "tgt_lang", "do_lower_case", "normalization")
-    ]
+    settings = [tokenizer.init_kwargs.get(name) for name in _TOKENIZER_SETTINGS]
     state = [
         type(tokenizer).__name__,
         tokenizer.chat_template,

@@ -16,6 +16,7 @@ from tuneline.models.locate import ModelRef
 from tuneline.models.lora import Weights, add_lora, save_adapter
 from tuneline.models.merge import load_merged, merge_adapter
 from tuneline.models.save import save_model
+from tuneline.models.tokens import NewTokens
 from tuneline.models.towers import copy_processor, freeze_towers
 from tuneline.recipe.schema import Trained
 
@@ -29,6 +30,7 @@ class ModelFactory:
     spec: Trained
     precision: str
     seed: int
+    tokens: NewTokens
 
     @property
     def saves_adapter(self) -> bool:
@@ -47,7 +49,8 @@ class ModelFactory:
         )
         with torch.device("meta"):
             if self.spec.lora:
-                return add_lora(model, self.spec.lora, self.head)
+                return self._with_lora(model)
+            self.tokens.prepare(model)
         _freeze_untrained_parts(model)
         return model
 
@@ -59,15 +62,20 @@ class ModelFactory:
             _freeze_untrained_parts(model)
         elif self.spec.lora is None:
             model = self._plain(self.model_ref, torch.float32)
+            self.tokens.prepare(model)
             _freeze_untrained_parts(model)
         else:
-            model = add_lora(self._frozen(self.model_ref), self.spec.lora, self.head)
+            model = self._with_lora(self._frozen(self.model_ref))
             for weight in model.parameters():
                 if weight.requires_grad:
                     weight.data = weight.data.float()
             if not launch.is_sharded():  # FSDP wants one dtype in each unit
                 load.halve_frozen_layers(model, self.precision)
         return load.place(model)
+
+    def _with_lora(self, model: Any) -> Any:
+        assert self.spec.lora
+        return add_lora(model, self.spec.lora, self.head, self.tokens.prepare(load.without_adapter(model)))
 
     def _plain(self, model_ref: ModelRef, dtype: Any) -> Any:
         return load_merged(model_ref, self.head, dtype, self.labels, new_head=True)
@@ -88,7 +96,7 @@ class ModelFactory:
             copy_processor(self.model_ref, folder)
         if self.model_ref and self.saves_adapter:
             base = self.model_ref.base() or self.model_ref
-            save_adapter(model, weights, base, folder)
+            save_adapter(model, weights, self.model_ref, folder)
             return {"quantization": self.quantization} | (
                 {"base_id": base.metadata["id"]} if "id" in base.metadata else {}
             )
@@ -97,7 +105,7 @@ class ModelFactory:
             quantized = self.quantization and load.load_weights(
                 self.model_ref, self.head, "auto", self.quantization, self.labels, True
             )
-            whole = add_lora(self._plain(self.model_ref, torch.float32), self.spec.lora, self.head)
+            whole = self._with_lora(self._plain(self.model_ref, torch.float32))
             whole.load_state_dict(trained, strict=False)
             whole.config.get_text_config().pad_token_id = model.config.get_text_config().pad_token_id
             save_model(merge_adapter(whole, quantized), folder)

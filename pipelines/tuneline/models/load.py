@@ -1,5 +1,6 @@
 """Weights into memory. What is trained is fp32; half precision is for autocast and for frozen weights."""
 
+import re
 import warnings
 from collections.abc import Sequence
 from copy import deepcopy
@@ -7,7 +8,7 @@ from typing import Any
 
 import torch
 from huggingface_hub.errors import StrictDataclassError
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
@@ -24,8 +25,11 @@ from tuneline.models.describe import (
 )
 from tuneline.models.locate import ADAPTER_CONFIG, ModelRef
 from tuneline.models.quantize import import_bitsandbytes, keep_trainable, quantization_config
+from tuneline.models.tokens import resize
 
 EARLIER = "earlier"  # peft's name for an adapter that was loaded, beside the "default" one that is trained
+TOKEN_IDS, TOKEN_ROWS = "trainable_token_indices", ".token_adapter.trainable_tokens_delta"  # in its settings and file
+_WHOLE_EMBEDDINGS = re.compile(r"\.(embed_tokens|wte|word_embeddings|embed_in|shared|lm_head)(\.\w+)*\.weight$")
 _ADAPTED_TOKENS = ("eos_token_id", "pad_token_id", "decoder_start_token_id", "forced_bos_token_id")
 _PURPOSES = {
     "causal": "continuing text",
@@ -120,21 +124,32 @@ def load_weights(
     if labels and list(labels) != model_labels(config):
         _redraw_outputs(model, len(labels))
     if adapter:
-        _resize_for(model, adapter)
+        resize_for(model, adapter)
     keep_trainable(model)
     return model
 
 
-def _resize_for(model: Any, adapter: ModelRef) -> None:
-    """An adapter that was trained with added tokens holds their rows, and needs a base of that size."""
-    embeddings = model.get_input_embeddings()
-    paths = [name for name, module in model.named_modules() if module in (embeddings, model.get_output_embeddings())]
-    whole = {f"base_model.model.{path}{layer}.weight" for path in paths for layer in ("", ".base_layer")}
-    rows = [shape[0] for name, shape in adapter_shapes(adapter).items() if name in whole]
-    if adapter.read(ADAPTER_CONFIG).get("trainable_token_indices"):
-        rows.append(max(len(load_tokenizer(adapter)), len(embeddings.weight)))
-    if rows and rows[0] != len(embeddings.weight):
-        model.resize_token_embeddings(rows[0], mean_resizing=False)
+def rows_of_adapter(adapter: ModelRef, base_rows: int) -> int:
+    """How many tokens it needs its base to have. One that was trained with added tokens holds their rows."""
+    shapes = adapter_shapes(adapter)
+    whole = [shape[0] for name, shape in shapes.items() if _WHOLE_EMBEDDINGS.search(name) and "lora_" not in name]
+    listed = adapter.read(ADAPTER_CONFIG).get(TOKEN_IDS) or []
+    ids = [token for tokens in listed.values() for token in tokens] if isinstance(listed, dict) else listed
+    if not whole and max(ids, default=0) >= base_rows:
+        return max(len(load_tokenizer(adapter)), max(ids) + 1)
+    return max(whole, default=base_rows)
+
+
+def resize_for(model: Any, adapter: ModelRef) -> None:
+    rows = rows_of_adapter(adapter, before := len(model.get_input_embeddings().weight))
+    if rows < before:  # people cut a base's spare rows off when they resize it to their tokenizer
+        model.resize_token_embeddings(rows)
+    resize(model, rows)
+
+
+def learned_rows(adapter: ModelRef) -> dict[str, list[int]]:
+    """For an adapter of ours, by module, the tokens whose rows it holds."""
+    return (adapter.read(ADAPTER_CONFIG) or {}).get(TOKEN_IDS) or {} if adapter.metadata else {}
 
 
 def _redraw_outputs(model: Any, count: int) -> None:
@@ -168,7 +183,8 @@ def load_frozen(
 
 
 def attach(model: Any, adapter: ModelRef, **options: Any) -> Any:
-    from peft import PeftModel
+    """Learned rows are written into the base, where they cost nothing. With a `config` option, peft wraps them."""
+    from peft import PeftConfig, PeftModel
 
     import_bitsandbytes()
     if settings := adapter.read("generation_config.json"):
@@ -176,6 +192,13 @@ def attach(model: Any, adapter: ModelRef, **options: Any) -> Any:
     with blame(adapter.name, OSError, ValueError, RuntimeError, SafetensorError, Warning), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")
         warnings.filterwarnings("error", "Found missing adapter keys")  # peft would go on with those left at zero
+        if "config" not in options and (learned := learned_rows(adapter)):
+            options["config"] = PeftConfig.from_pretrained(adapter.name, revision=adapter.revision)
+            options["config"].trainable_token_indices = None
+            file = safe_open(adapter.file("adapter_model.safetensors"), "pt")
+            for path, ids in learned.items():
+                matrix = model.get_submodule(path).weight.data
+                matrix[ids] = file.get_tensor(f"base_model.model.{path}{TOKEN_ROWS}").to(matrix)
         return PeftModel.from_pretrained(
             model, adapter.name, EARLIER, revision=adapter.revision, torch_device="cpu", **options
         )
@@ -189,8 +212,9 @@ def without_adapter(model: Any) -> Any:
 def halve_frozen_layers(model: Any, precision: str) -> None:
     """Round frozen linear layers once, to what autocast would round them to on every call."""
     output = model.get_output_embeddings()
+    spared = set(output.modules()) if output else set()
     for name, module in model.named_modules():
-        plain = type(module) in (nn.Linear, Conv1D) and module is not output and EARLIER not in name.split(".")
+        plain = type(module) in (nn.Linear, Conv1D) and module not in spared and EARLIER not in name.split(".")
         if plain and not any(weight.requires_grad for weight in module.parameters()):
             module.to(DTYPES[precision])
 

@@ -12,10 +12,11 @@ from safetensors.torch import save_file
 
 from tuneline.errors import UserError, blame
 from tuneline.models.describe import TASK_TYPES, Head, adapter_shapes
-from tuneline.models.load import EARLIER, head_modules, without_adapter
+from tuneline.models.load import EARLIER, TOKEN_IDS, TOKEN_ROWS, head_modules, learned_rows, without_adapter
 from tuneline.models.locate import ADAPTER_CONFIG, ModelRef
 from tuneline.models.quantize import import_bitsandbytes
 from tuneline.models.save import save_generation_config
+from tuneline.models.tokens import embedding_modules, without_token_adapter
 from tuneline.models.towers import tower_names
 from tuneline.patching import patch_attr
 from tuneline.recipe.sections import Lora
@@ -23,7 +24,7 @@ from tuneline.recipe.sections import Lora
 Weights = dict[str, torch.Tensor]
 _BEYOND_PLAIN_LORA = (
     *("peft_type", "use_dora", "bias", "lora_bias"),
-    *("modules_to_save", "trainable_token_indices", "save_embedding_layers"),
+    *("modules_to_save", TOKEN_IDS, "save_embedding_layers"),
 )
 # Linear layers that `all-linear` leaves out, by model type.
 _NOT_ADAPTABLE = {
@@ -42,7 +43,8 @@ def adapter_settings(model_ref: ModelRef) -> dict[str, Any] | None:
     """None for a full model. peft saves resized embeddings beside an adapter without saying so in its settings."""
     if (settings := model_ref.read(ADAPTER_CONFIG)) is None:
         return None
-    return settings | {"save_embedding_layers": any("lora_" not in name for name in adapter_shapes(model_ref))}
+    others = [name for name in adapter_shapes(model_ref) if "lora_" not in name and not name.endswith(TOKEN_ROWS)]
+    return settings | {"save_embedding_layers": bool(others)} | ({TOKEN_IDS: None} if learned_rows(model_ref) else {})
 
 
 def check_stackable(*adapters: dict[str, Any]) -> None:
@@ -53,8 +55,8 @@ def check_stackable(*adapters: dict[str, Any]) -> None:
                 raise UserError(f"LoRA after LoRA cannot be one adapter with `{key}`; put a `merge` stage between")
 
 
-def add_lora(model: Any, lora: Lora, head: Head) -> Any:
-    """A new trainable adapter. If `model` already has one, that stays active and frozen beneath it."""
+def add_lora(model: Any, lora: Lora, head: Head, token_ids: list[int]) -> Any:
+    """A new trainable adapter, with the rows of `token_ids`. An earlier one stays active and frozen beneath it."""
     from peft import LoraConfig, PeftModel, get_peft_model
 
     import_bitsandbytes()
@@ -62,6 +64,10 @@ def add_lora(model: Any, lora: Lora, head: Head) -> Any:
     if head in ("sequence", "token"):
         settings["modules_to_save"] = [*(lora.modules_to_save or []), *head_modules(model)]
     settings["exclude_modules"] = _excluded(without_adapter(model), lora, head)
+    if token_ids:
+        whole = tuple(settings["modules_to_save"] or ())
+        paths = [path for path in embedding_modules(without_adapter(model)) if not path.endswith(whole)]
+        settings[TOKEN_IDS] = dict.fromkeys(paths, token_ids) or None
     if lora.target_modules is None and model.config.model_type == "tuneline":
         settings["target_modules"] = "all-linear"
     config = LoraConfig(task_type=TASK_TYPES.get(head), **settings)
@@ -70,7 +76,7 @@ def add_lora(model: Any, lora: Lora, head: Head) -> Any:
             "ignore", "fan_in_fan_out|Already found a `peft_config`|You have passed exclude_modules"
         )
         if not isinstance(model, PeftModel):
-            return get_peft_model(model, config)
+            return _with_whole_output_layer(get_peft_model(model, config))
         # By model type, peft takes a name that matches no plain linear layer for that of an expert, and the earlier
         # adapter's layers are no longer plain. So the names are resolved on a model without one.
         with torch.device("meta"):
@@ -79,6 +85,14 @@ def add_lora(model: Any, lora: Lora, head: Head) -> Any:
         with patch_attr(model.config, "model_type", ""):
             model.add_adapter("default", config)
     activate(model, [name for name, _ in model.named_parameters() if "default" in name.split(".")])
+    return _with_whole_output_layer(model)
+
+
+def _with_whole_output_layer(model: Any) -> Any:
+    """peft's wrapper for trainable tokens has only a `weight`. Our fused head and TRL's read these too."""
+    wrapper = model.get_output_embeddings()
+    if (layer := without_token_adapter(wrapper)) is not wrapper:
+        vars(wrapper).update(bias=layer.bias, out_features=layer.out_features)
     return model
 
 
@@ -104,11 +118,11 @@ def activate(model: Any, trained: Collection[str]) -> None:
         weight.requires_grad_(name in trained)
 
 
-def save_adapter(model: Any, weights: Weights, base: ModelRef, folder: Path) -> None:
+def save_adapter(model: Any, weights: Weights, start: ModelRef, folder: Path) -> None:
     """`weights` is the model's state dict, gathered whole if the model is sharded."""
     from peft import get_peft_model_state_dict
 
-    config = deepcopy(model.peft_config["default"])
+    config, base = deepcopy(model.peft_config["default"]), start.base() or start
     if EARLIER in model.peft_config:
         adapter, module_ranks, parameter_ranks = _stacked(model, weights)
         config.target_modules, config.target_parameters = set(module_ranks), list(parameter_ranks) or None
@@ -121,6 +135,10 @@ def save_adapter(model: Any, weights: Weights, base: ModelRef, folder: Path) -> 
         config.use_rslora = False
     else:
         adapter = get_peft_model_state_dict(model, weights, save_embedding_layers=False)
+    config.trainable_token_indices, rows = _token_rows(
+        weights, learned_rows(start), config.trainable_token_indices or {}
+    )
+    adapter |= rows
     config.base_model_name_or_path, config.revision = base.name, base.revision
     config.inference_mode, config.init_lora_weights = True, True
     config.save_pretrained(str(folder))
@@ -130,6 +148,19 @@ def save_adapter(model: Any, weights: Weights, base: ModelRef, folder: Path) -> 
         folder / "adapter_model.safetensors",
         {"format": "pt"},
     )
+
+
+def _token_rows(weights: Weights, earlier: dict[str, list[int]], own: dict[str, list[int]]) -> tuple[Any, Weights]:
+    """The ids and rows that this adapter has learned, with the earlier one's, which were written into the base."""
+    ids = {path: sorted({*earlier.get(path, ()), *own.get(path, ())}) for path in earlier | own}
+    rows = {}
+    for path, tokens in ids.items():
+        module = f"base_model.model.{path}"
+        values = weights[f"{module}.token_adapter.base_layer.weight" if path in own else f"{module}.weight"][tokens]
+        rows[module + TOKEN_ROWS] = values = values.float().cpu()
+        if path in own:
+            values[list(map(tokens.index, own[path]))] = weights[f"{module}{TOKEN_ROWS}.default"].float().cpu()
+    return ids or None, rows
 
 
 def _stacked(model: Any, weights: Weights) -> tuple[Weights, dict[str, int], dict[str, int]]:

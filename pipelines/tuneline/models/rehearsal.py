@@ -52,9 +52,11 @@ def _changed(weight: Tensor) -> Tensor:
 
 def _on_shapes_alone(adapter: ModelRef, factory: ModelFactory) -> Any:
     base = load.skeleton(load_config(adapter), factory.head, (), adapter.trust_remote_code)
+    with torch.device("meta"):
+        load.resize_for(base, adapter)
     zeros = {name: torch.zeros(()).expand(weight.shape) for name, weight in base.state_dict().items()}  # no memory
     base.load_state_dict(zeros, assign=True)
-    return load.attach(base, adapter, low_cpu_mem_usage=True)
+    return load.attach(base, adapter, low_cpu_mem_usage=True, config=None)
 
 
 def _lora_updates(model: Any, weights: Weights | None = None) -> Weights:

@@ -18,6 +18,7 @@ class CrossEntropy(Objective):
 
     label_smoothing: float = 0.0
     class_weights: tuple[float, ...] = ()
+    weighs_tokens: bool = False  # whether some count other than once or not at all
 
     @property
     def needs(self) -> Needs:
@@ -35,7 +36,9 @@ class CrossEntropy(Objective):
             weights = weights * _on_device(self.class_weights, weights.device)[targets.ids.clamp(min=0)]
         return {"loss": -(outputs * weights).sum()}
 
-    def stock_loss(self) -> StockLoss:
+    def stock_loss(self) -> StockLoss | None:
+        if self.weighs_tokens:
+            return None
         return StockLoss("SFT", _sft_rows, compute_loss_func=self._weighted_mean if self.class_weights else None)
 
     def _weighted_mean(self, outputs: Any, labels: Tensor, num_items_in_batch: Any = None) -> Tensor:

@@ -11,6 +11,7 @@ from huggingface_hub import EvalResult, ModelCardData
 from tuneline import storage
 from tuneline.evaluation.verdicts import number
 from tuneline.models.describe import auto_class, load_config
+from tuneline.models.load import learned_rows, rows_of_adapter
 from tuneline.models.locate import ADAPTER_CONFIG, ModelRef
 from tuneline.models.quantize import SETTINGS
 from tuneline.publish import LOCAL_MODEL
@@ -151,14 +152,30 @@ def _usage(model: ModelRef, task: str | None) -> str:
         lines.append(f"quantized = transformers.BitsAndBytesConfig({arguments})  # the base that it was trained on")
         options += ", quantization_config=quantized"
     auto = auto_class(load_config(model), model.metadata["head"])
-    lines.append(f"model = transformers.{auto.__name__}.from_pretrained(MODEL{options})")
+    has_tokens = bool(learned_rows(model))
+    if has_tokens:
+        lines[:1] = ["import peft", lines[0]]
+        lines.append("adapter = peft.PeftConfig.from_pretrained(MODEL)")
+    origin = "adapter.base_model_name_or_path, revision=adapter.revision" if has_tokens else "MODEL"
+    lines.append(f"model = transformers.{auto.__name__}.from_pretrained({origin}{options})")
     if model.base() and model.file("generation_config.json"):
         settings_line = "model.generation_config = transformers.GenerationConfig.from_pretrained(MODEL)"
         lines.append(f"{settings_line}  # or the base's would count")
+    if has_tokens:
+        if rows_of_adapter(model, rows := load_config(model).get_text_config().vocab_size) > rows:
+            lines.append("model.resize_token_embeddings(len(tokenizer))  # the adapter has the new rows")
+        lines.append("model = peft.PeftModel.from_pretrained(model, MODEL)")
     if task == "text-generation":
-        lines += [
+        arguments = 'return_tensors="pt"' + ', **tokenizer.init_kwargs["chat_template_kwargs"]' * (
+            "chat_template_kwargs" in settings
+        )
+        asking = [
             'messages = [{"role": "user", "content": "What makes a good morning?"}]',
-            'inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")',
+            f"inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, {arguments})",
+        ]
+        continuing = ['inputs = tokenizer("A good morning begins", return_tensors="pt")']
+        lines += [
+            *(continuing if "clm" in model.metadata.get("scoring", ()) else asking),
             "output = model.generate(**inputs.to(model.device), max_new_tokens=40)",
             'print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))',
         ]

@@ -13,9 +13,9 @@ from tuneline.recipe.bundled import bundled
 from tuneline.recipe.schema import KINDS, Recipe
 
 SectionT = TypeVar("SectionT", bound=BaseModel)
-_PLACES = ("model", "tokenizer", "data", "source", "eval_source")  # the keys that may lead to a path
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_FILE_NAME = re.compile(r".*\.(csv|tsv|jsonl?|ndjson|te?xt|parquet|gz|xlsx?)", re.IGNORECASE)
+_PLACES = ("model", "tokenizer", "data", "source", "eval_source", "chat_template")  # the keys that may lead to a path
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@[0-9a-f]{40})?")
+_FILE_NAME = re.compile(r".*\.(csv|tsv|jsonl?|ndjson|te?xt|parquet|gz|xlsx?|md|conllu?|jinja)", re.IGNORECASE)
 
 
 def load_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> Recipe:

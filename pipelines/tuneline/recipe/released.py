@@ -7,7 +7,19 @@ that gives the old behaviour.
 
 from typing import Any
 
-_DATA = dict.fromkeys(("eval_source", "name", "eval_split", "limit", "eval_limit")) | {"split": "train", "columns": {}}
+# Of the keys that 0.2.0 did not have, these have another default than what it did.
+FORMER_DEFAULTS = {
+    "chat_template": "none",
+    "learn_template_tokens": False,
+    "unify_tone_marks": False,
+    "streaming": False,
+}
+_DATA: dict[str, Any] = {
+    **dict.fromkeys(("eval_source", "name", "eval_split", "limit", "eval_limit")),
+    "split": "train",
+    "columns": {},
+    "streaming": False,
+}
 _LORA: dict[str, Any] = {
     **dict.fromkeys(("target_modules", "exclude_modules", "modules_to_save", "layers_to_transform", "layers_pattern")),
     "target_parameters": None,
@@ -42,21 +54,25 @@ _TRAIN = {
     "train_sampling_strategy": "random",
     "dataloader_drop_last": False,
 }
-_TRAINED = {
+_TRAINED: dict[str, Any] = {
     **dict.fromkeys(("max_length", "lora", "quantization", "global_batch_size", "micro_batch_tokens")),
     "train": _TRAIN,
+    "added_tokens": [],
     "precision": "auto",
     "engine": "auto",
 }
-_SUPERVISED = _TRAINED | {"segment_words": None}
+_SUPERVISED = _TRAINED | {"segment_words": None, "unify_tone_marks": False}
+_CHAT = _TRAINED | {"chat_template": "none", "chat_template_kwargs": {}, "learn_template_tokens": False}
+_CHAT |= {"chat_template_date": None}
 _KINDS: dict[str, dict[str, Any]] = {
     "tokenizer": {"algorithm": "bpe", "vocab_size": 16_000, "lowercase": False, "special_tokens": True},
     "mlm": _SUPERVISED | {"mlm_probability": 0.15},
     "classification": _SUPERVISED | {"class_weights": None},
     "tagging": _SUPERVISED,
     "translation": _SUPERVISED | {"prefix": None, "source_language": None, "target_language": None},
-    "sft": _TRAINED,
-    "dpo": _TRAINED | {"beta": 0.1, "loss_type": "sigmoid"},
+    "clm": _TRAINED,
+    "sft": _CHAT,
+    "dpo": _CHAT | {"beta": 0.1, "loss_type": "sigmoid"},
     "merge": {"precision": "auto"},
 }
 NO_LONGER_COUNTED = ("prompts", "train.ddp_find_unused_parameters", "train.ddp_bucket_cap_mb")  # in fingerprints

@@ -1,9 +1,10 @@
 """A recipe and its kinds of stage."""
 
 import re
-from typing import Annotated, Any, Literal, Self, get_args
+from datetime import date
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
-from pydantic import BeforeValidator, Discriminator, Field, PositiveFloat, PositiveInt, Tag, model_validator
+from pydantic import BeforeValidator, Discriminator, Field, JsonValue, PositiveFloat, PositiveInt, Tag, model_validator
 
 from tuneline.errors import unknown
 from tuneline.recipe.sections import Affects, Data, FromScratch, Lora, Section, Seed, Train, as_list
@@ -24,6 +25,8 @@ STAGE_PREFIX = "stage:"
 class Trained(Section):
     """What every stage that trains a model has."""
 
+    reads_documents: ClassVar[bool] = False  # whether a text file is one row, and not a row on each line
+
     kind: str
     model: Annotated[Model, Affects.TRAINING]  # its tokenizer counts by its contents, as the data do
     """A Hub id, a folder, `stage:NAME` or fresh weights."""
@@ -32,6 +35,8 @@ class Trained(Section):
     data: Annotated[Sources, Affects.TRAINING]
     max_length: Annotated[int, Field(ge=4)] | None = None
     """The most tokens in an example. Default: what the model takes, up to 1,024."""
+    added_tokens: list[Annotated[str, Field(pattern=r"\S")]] = []
+    """Texts that each become one token, which the model learns, with LoRA too."""
     train: Annotated[Train, Affects.TRAINING] = Train()
     lora: Annotated[Lora | None, Affects.TRAINING] = None
     quantization: Annotated[Quantization | None, Affects.TRAINING] = None
@@ -56,11 +61,28 @@ class Trained(Section):
 
 
 class Chat(Trained):
-    """A stage that trains a causal language model."""
+    """A stage that trains a causal language model on replies."""
 
     engine: Annotated[Literal["auto", "packed", "trl"], Affects.TRAINING] = "auto"
     prompts: Annotated[list[str], Affects.NOTHING] = []
     """Questions to answer before and after training."""
+    chat_template: str = "auto"
+    """`auto` is the model's own. Or `chatml`, a Hub id, a folder, a `.jinja` file, or `none` to keep strings plain."""
+    chat_template_kwargs: dict[str, JsonValue] = {}
+    """Variables of the template, such as `enable_thinking`. They are saved with the model."""
+    chat_template_date: date | None = None
+    """For a template that writes the date. Default: the day on which the stage begins."""
+    learn_template_tokens: Annotated[bool, Affects.TRAINING] = True
+    """Whether to initialise and train, with LoRA too, a template's tokens that the base was never trained on."""
+
+
+class Clm(Trained):
+    """Pretraining, or continued pretraining, on documents."""
+
+    reads_documents = True
+
+    kind: Literal["clm"]
+    engine: Annotated[Literal["auto", "packed", "trl"], Affects.TRAINING] = "auto"
 
 
 class Sft(Chat):
@@ -92,6 +114,8 @@ class Supervised(Trained):
     engine: Annotated[Literal["auto", "packed", "trainer"], Affects.TRAINING] = "auto"
     segment_words: bool | None = None
     """Join the syllables of Vietnamese words with pyvi. Default: as the model expects."""
+    unify_tone_marks: bool | None = None
+    """Write Vietnamese `hòa` as `hoà`, the spelling that PhoBERT knows. Default: on for PhoBERT."""
 
 
 class Mlm(Supervised):
@@ -157,7 +181,7 @@ class Merge(Section):
     """The dtype to save in. Default: the base model's."""
 
 
-Stage = Tokenizer | Mlm | Classification | Tagging | Translation | Sft | Dpo | Merge
+Stage = Tokenizer | Mlm | Classification | Tagging | Translation | Clm | Sft | Dpo | Merge
 KINDS = tuple(get_args(stage.model_fields["kind"].annotation)[0] for stage in get_args(Stage))
 
 

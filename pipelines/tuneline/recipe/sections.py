@@ -19,6 +19,7 @@ from tuneline.errors import unknown
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Columns = dict[str, str | list[str] | None]
 
 
 def as_list(value: Any) -> Any:
@@ -72,19 +73,21 @@ class Data(Section):
     eval_source: str | None = None
     """Where the test rows come from, if not from `source`."""
     name: str | None = None
-    """The configuration of a Hub data set, or a subfolder of a folder."""
+    """The configuration of a Hub data set, a subfolder of a folder, or a sheet of a workbook."""
     revision: str | dict[str, str] | None = None
     """The branch, tag or commit of a Hub `source`; or Hub id: revision, which also reaches `eval_source`."""
     split: str = "train"
     """The split to train on."""
     eval_split: str | None = None
     """The split to score. Default: `test`, else `validation`, else a part cut from `split`."""
-    columns: dict[str, str] = {}
-    """Role: column, for columns with other names than the usual ones."""
+    columns: Columns = {}
+    """Role: column. A dotted name reaches into a nested value, a list joins texts, and null turns the role off."""
     limit: PositiveInt | None = None
     """Train on a seeded random sample of this many rows."""
     eval_limit: PositiveInt | None = None
     """Score a seeded random sample of this many rows."""
+    streaming: Literal["auto"] | bool = "auto"
+    """With `limit`, whether to read only a part of a Hub source. Default: if it is larger than 512 MiB."""
 
     @model_validator(mode="before")
     @classmethod

@@ -9,7 +9,9 @@ from tuneline import stages
 from tuneline.data.sources.refs import DataRefs
 from tuneline.errors import UserError
 from tuneline.models.locate import ModelRef, locate_model
+from tuneline.models.templates import TemplateRef
 from tuneline.recipe.load import anchor, build_recipe
+from tuneline.recipe.released import with_implied_keys
 from tuneline.recipe.schema import Trained
 
 
@@ -30,7 +32,10 @@ def evaluate(
         raise UserError(f"a {kind} stage has no metrics")
     model_ref = locate_model(model, trust_remote_code=trust_remote_code)
     remembered = model_ref.metadata.get("scoring", {})
-    settings = {"kind": kind, "model": model_ref.name, "data": anchor(data, Path.cwd())} | remembered.get(kind, {})
+    settings = {"kind": kind, "model": model_ref.name, "data": anchor(data, Path.cwd())}
+    if kind in remembered:  # which for a model of 0.2.0 lacks the later keys
+        settings |= {key: value for key, value in with_implied_keys(settings).items() if key == "chat_template"}
+        settings |= remembered[kind]
     document = {"name": "evaluate", "stages": {"evaluate": settings}}
     spec = build_recipe(document, Path.cwd(), [f"evaluate.{override}" for override in overrides]).stages["evaluate"]
     assert isinstance(spec, Trained)
@@ -38,11 +43,10 @@ def evaluate(
     from tuneline.models.load import load_for_inference
 
     trained_on = model_ref.metadata.get("columns", {}) if kind in remembered else {}
-    sources = [replace(DataRefs.of(entry), trained_on=trained_on) for entry in spec.data]
+    sources = [replace(DataRefs.of(entry, spec.reads_documents), trained_on=trained_on) for entry in spec.data]
     seed = 42 if spec.train.seed is None else spec.train.seed
-    stage: Any = stages.create(
-        stages.Job(spec, seed, sources, model_ref, trust_remote_code=trust_remote_code, scoring_only=True)
-    )
+    job = stages.Job(spec, seed, sources, model_ref, trust_remote_code=trust_remote_code, scoring_only=True)
+    stage: Any = stages.create(replace(job, template=TemplateRef.of(spec)))
 
     def scorer(of: ModelRef) -> Any:
         loaded = load_for_inference(of, stage.head, stage.precision, spec.quantization)

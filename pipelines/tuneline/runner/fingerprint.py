@@ -1,8 +1,9 @@
 """A stage's fingerprint: every setting that can change its result, with hashes in place of models and data."""
 
+from dataclasses import replace
 from typing import Any
 
-from tuneline.recipe.released import NO_LONGER_COUNTED, with_implied_keys
+from tuneline.recipe.released import FORMER_DEFAULTS, NO_LONGER_COUNTED, with_implied_keys
 from tuneline.recipe.schema import starts_from
 from tuneline.recipe.sections import Affects
 from tuneline.stages import Job
@@ -15,6 +16,8 @@ def fingerprint(job: Job) -> Fingerprint:
     if starts_from(job.spec):
         contents, model = job.model_digest or "(not trained yet)", settings["model"]
         settings["model"] = model | {"tokenizer": contents} if isinstance(model, dict) else contents
+    if job.template:
+        settings["chat_template"] = job.template.digest
     if job.sources:
         settings["data"] = [source.identity() for source in job.sources]
     return dotted(settings)
@@ -39,13 +42,34 @@ def changes(stored: Fingerprint, wanted: Fingerprint, earlier_stage: str | None 
     for key in sorted(key for key in old.keys() | new.keys() if old.get(key) != new.get(key)):
         if key in ("model", "model.tokenizer") and earlier_stage:
             found.append(f"{key} changed (stage {earlier_stage})")
-        elif key in ("model", "model.tokenizer") or key.endswith((".source", ".eval_source")):
+        elif (
+            key in ("model", "model.tokenizer")
+            or key.endswith((".source", ".eval_source"))
+            or _are_digests(old, new, key)
+        ):
             found.append(f"the contents of {key} changed")
         else:
             found.append(f"{key} changed from {old.get(key, 'the default')} to {new.get(key, 'the default')}")
     if ("lora.r" in old) != ("lora.r" in new):
         return ["lora was added" if "lora.r" in new else "lora was removed", *(c for c in found if c[:5] != "lora.")]
     return found
+
+
+def _are_digests(old: Fingerprint, new: Fingerprint, key: str) -> bool:
+    return all(str(each.get(key)).startswith("sha256:") for each in (old, new))
+
+
+def as_it_was_run(job: Job, stored: Fingerprint) -> Job:
+    """With the former default of each key that the recipe leaves unset and that `stored` is too old to have."""
+    known = {key.rpartition(".")[2] for key in stored}
+
+    def former(section: Any) -> Any:
+        unset = type(section).model_fields.keys() - section.model_fields_set - known
+        return section.model_copy(update={key: value for key, value in FORMER_DEFAULTS.items() if key in unset})
+
+    sources = [replace(source, data=former(source.data)) for source in job.sources]
+    data = {"data": [source.data for source in sources]} if sources else {}
+    return replace(job, spec=former(job.spec).model_copy(update=data), sources=sources)
 
 
 def _completed(stored: Fingerprint) -> Fingerprint:

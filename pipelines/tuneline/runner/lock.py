@@ -43,7 +43,8 @@ def versions() -> dict[str, str]:
 def inputs_of(plan: StagePlan) -> dict[str, Any]:
     """The contents of what a stage takes from outside the run."""
     model = {"model": plan.job.model_digest} if plan.job.model_ref and not upstream(plan.job.spec) else {}
-    return model | {"data": [ref.digest for source in plan.job.sources for ref in source.refs]}
+    template = {"chat_template": plan.job.template.digest} if plan.job.template else {}
+    return model | template | {"data": [ref.digest for source in plan.job.sources for ref in source.refs]}
 
 
 def build_lock(recipe: Recipe, done: Mapping[str, StagePlan], metrics: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
@@ -53,6 +54,10 @@ def build_lock(recipe: Recipe, done: Mapping[str, StagePlan], metrics: Mapping[s
         result, spec = metrics[name], plan.job.spec.model_dump(mode="json")
         if plan.job.model_ref and plan.job.model_ref.revision:
             spec["revision"] = plan.job.model_ref.revision
+        if plan.job.template:
+            spec["chat_template"] = plan.job.template.name
+        if "chat_template_date" in result:
+            spec["chat_template_date"] = result["chat_template_date"]
         if result["global_batch_size"]:
             spec["global_batch_size"] = result["global_batch_size"]
         for data, source in zip(spec.get("data", []), plan.job.sources, strict=True):

@@ -87,7 +87,9 @@ def reproduce(
             if digest not in then.get("data", []):
                 raise UserError(f"{name}: the data in {source} has changed since the lock was written")
         if now != then:
-            raise UserError(f"{name}: its model or its list of data is not what the lock was written with")
+            raise UserError(
+                f"{name}: its model, its chat template or its list of data is not what the lock was written with"
+            )
 
     repeated = run_recipe(recipe, folder, trust_remote_code)
     differences = {

@@ -8,8 +8,9 @@ from tuneline.data.sources.refs import DataRefs, listing
 from tuneline.devices import processes
 from tuneline.errors import UserError, blame
 from tuneline.models.locate import ModelRef, pin_model
+from tuneline.models.templates import TemplateRef
 from tuneline.recipe.schema import Recipe, Stage, Trained, starts_from, upstream
-from tuneline.runner.fingerprint import Fingerprint, changes, fingerprint
+from tuneline.runner.fingerprint import Fingerprint, as_it_was_run, changes, fingerprint
 from tuneline.runner.folder import StageFolder
 from tuneline.stages import Job
 
@@ -30,7 +31,7 @@ def resolve_stages(
     plans: dict[str, StagePlan] = {}
     for name, spec in recipe.stages.items():
         with blame(name):
-            sources = [DataRefs.of(data) for data in getattr(spec, "data", [])]
+            sources = [DataRefs.of(data, getattr(spec, "reads_documents", False)) for data in getattr(spec, "data", [])]
             model_ref, earlier = None, plans.get(upstream(spec) or "")
             if earlier and earlier.folder and earlier.action == "reuse":
                 model_ref = ModelRef(str(earlier.folder.model), None, trust_remote_code)
@@ -39,7 +40,7 @@ def resolve_stages(
             own_seed = spec.train.seed if isinstance(spec, Trained) else None
             seed = recipe.seed if own_seed is None else own_seed
             job = Job(spec, seed, sources, model_ref, None, _batch_size(spec), trust_remote_code, smoke)
-            plans[name] = plan_stage(name, job, run_folder)
+            plans[name] = plan_stage(name, replace(job, template=TemplateRef.of(spec)), run_folder)
     return plans
 
 
@@ -55,18 +56,25 @@ def plan_stage(name: str, job: Job, run_folder: Path) -> StagePlan:
     wanted, folder = fingerprint(job), StageFolder(run_folder / name)
     if folder.record is None and folder.path.exists() and listing(folder.path.iterdir()) != "nothing":
         raise UserError(f"{folder.path} exists and is not a stage's folder; choose another --out")
-    stored = ((other, other.record) for other in folder.with_earlier())
-    matching = [other for other, record in stored if record and not changes(record["fingerprint"], wanted)]
-    for other in matching:
+    stored = [(other, record["fingerprint"]) for other in folder.with_earlier() if (record := other.record)]
+    jobs = [(other, then, as_it_was_run(job, then)) for other, then in stored]
+    matching = [(other, same) for other, then, same in jobs if not changes(then, fingerprint(same))]
+    for other, same in matching:
         if other.model.exists() and not other.damage():
             reason = "nothing changed" if other == folder else f"{other.path.name} has these settings"
-            return StagePlan(name, job, wanted, "reuse", reason, other)
-    for other in matching:
+            return StagePlan(name, same, fingerprint(same), "reuse", reason + _kept(job, same), other)
+    for other, same in matching:
         if not other.model.exists() and other.checkpoints.exists():
-            return StagePlan(name, job, wanted, "resume", "it was not finished", other)
+            return StagePlan(name, same, fingerprint(same), "resume", "it was not finished" + _kept(job, same), other)
     if folder.record is None:
         return StagePlan(name, job, wanted, "run", "it has not run yet", None)
     changed = changes(folder.record["fingerprint"], wanted, upstream(job.spec))
     return StagePlan(
         name, job, wanted, "run", "; ".join(changed) or f"its result is not whole ({folder.damage()})", None
     )
+
+
+def _kept(job: Job, as_run: Job) -> str:
+    """The one former default that a user would notice."""
+    is_former = getattr(job.spec, "chat_template", None) != getattr(as_run.spec, "chat_template", None)
+    return " (it keeps `chat_template: none`, with which it began)" * is_former

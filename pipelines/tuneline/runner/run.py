@@ -23,7 +23,7 @@ from tuneline.runner.plan import check, run_folder
 from tuneline.runner.resolve import StagePlan, plan_stage, resolve_stages
 from tuneline.runner.summary import keep_earlier_summary, require_no_foreign_files, write_summary
 
-_NO_ROWS = {"rows": 0, "kept": 0, "dropped": {}, "truncated": 0}
+_NO_ROWS = {"rows": 0, "kept": 0, "dropped": {}, "truncated": 0, "truncated_tokens": 0, "unused": []}
 
 
 @dataclass(frozen=True)

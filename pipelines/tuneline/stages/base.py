@@ -10,6 +10,7 @@ from typing import Any
 from tuneline.data.sources.refs import DataRefs
 from tuneline.errors import UserError
 from tuneline.models.locate import ModelRef
+from tuneline.models.templates import TemplateRef
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Job:
     smoke: bool = False  # a few steps and a few test rows
     scoring_only: bool = False
     model_digest: str | None = None  # of `model_ref`, when the stage's fingerprint was taken
+    template: TemplateRef | None = None
 
     def require_unchanged_model(self) -> None:
         """For when the model has been read: the result is recorded under its digest, so must come from those files."""

@@ -1,17 +1,25 @@
 """What the stages of causal models share: the chat format, and looking at what the model says."""
 
 from collections.abc import Sequence
+from datetime import date
 from pathlib import Path
 from typing import Any
 
-from tuneline.data.encoding.chat import ChatFormat
+from tuneline.data.encoding.builtin_templates import CHATML, CHATML_TOKENS
+from tuneline.data.encoding.chat import OPTIONS, UNTRAINED, ChatFormat, with_bos
+from tuneline.data.encoding.replies import Strings
 from tuneline.data.encoding.text import tokenize
 from tuneline.engine.generation.generator import Generator, room_after, stop_ids_of
 from tuneline.engine.generation.sampling import Request, SamplingParams
 from tuneline.engine.scorer import Scorer
+from tuneline.engine.training.checkpoints import Checkpoints
 from tuneline.evaluation.intervals import Scores, means
+from tuneline.models.locate import ModelRef
 from tuneline.models.save import align_special_ids
-from tuneline.stages.base import Job
+from tuneline.models.tokens import NewTokens
+from tuneline.recipe.sections import as_list
+from tuneline.stages import vocabulary
+from tuneline.stages.base import Job, Paths
 from tuneline.stages.trained import TrainedStage
 
 _PROMPTS, _REPLY_TOKENS, _SMOKE_TOKENS = 32, 128, 8
@@ -22,7 +30,61 @@ class ChatStage(TrainedStage):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self.chat = ChatFormat(self.tokenizer)
+        settings, self.today = self.tokenizer.init_kwargs, self.spec.chat_template_date or date.today()
+        if job.template or self.spec.chat_template == "chatml":
+            self.tokenizer.chat_template = job.template.text if job.template else with_bos(CHATML, self.tokenizer)
+            settings.pop(UNTRAINED, None)
+            settings.pop(OPTIONS, None)
+        if self.spec.chat_template_kwargs:
+            settings[OPTIONS] = settings.get(OPTIONS, {}) | self.spec.chat_template_kwargs
+        self.chat = ChatFormat(self.tokenizer, lambda: self.today)
+        self.strings: Strings = "with system" if settings.get(UNTRAINED) else "turns"
+        if self.spec.chat_template == "none":
+            self.strings = "unchanged"
+        if self.rows.facts["train"]["conversations"]:
+            settings.pop(UNTRAINED, None)
+
+    def tokens_to_add(self) -> dict[str, bool]:
+        """Marks that the model's own template has as plain text stay so."""
+        template, own = self.job.template, str(self.tokenizer.chat_template)
+        needed = (
+            template.tokens if template else dict.fromkeys(CHATML_TOKENS * (self.spec.chat_template == "chatml"), True)
+        )
+        named = {token: bool(template) and token in str(template and template.text) for token in self.spec.added_tokens}
+        return named | {token: special for token, special in needed.items() if token not in own}
+
+    def new_tokens(self) -> NewTokens:
+        """A template's tokens are learned if the base does not stop at its end token, or has never trained that."""
+        tokens, model_ref, ids = super().new_tokens(), self.job.model_ref, self.tokenizer.convert_tokens_to_ids
+        uses_template = self.strings == "turns" or self.rows.facts["train"]["conversations"]
+        if not (self.spec.learn_template_tokens and uses_template and model_ref):
+            return tokens
+        end, stops = ids(self.chat.turns.end), _stop_ids(model_ref, self.config)
+        marks = set(ids(self.chat.template_tokens)) - {self.tokenizer.bos_token_id, *stops, *tokens.added}
+        doubtful = vocabulary.spellings(self.tokenizer, sorted(marks | {end} - tokens.added.keys()), self.embedded)
+        added = dict(tokens.added)
+        if own_ends := [token for token in stops if token != end and token < self.embedded]:
+            (added if end in added else doubtful)[end] = own_ends[:1]  # so that it ends a text from the first step
+        is_known = end in stops and not tokens.doubtful
+        return NewTokens(tokens.size, added, {**doubtful, **tokens.doubtful}, end if is_known else None)
+
+    def encoding_key(self) -> Any:
+        return [self.strings, self._date]
+
+    @property
+    def _date(self) -> dict[str, str]:
+        return {"chat_template_date": self.today.isoformat()} if self.chat.template.has_date else {}
+
+    def scoring_settings(self) -> dict[str, Any]:
+        """The saved tokenizer has the template."""
+        return (
+            super().scoring_settings() | self._date | {"chat_template": "auto" if self.strings == "turns" else "none"}
+        )
+
+    def run(self, paths: Paths) -> dict[str, Any]:
+        """A stage that is resumed on another day keeps the date that it began with."""
+        self.today = date.fromisoformat(Checkpoints(paths.checkpoints).remember("date", self.today.isoformat))
+        return super().run(paths) | self._date
 
     def adapt(self, model: Any) -> None:
         """So that stock `generate` stops where the replies end."""
@@ -68,3 +130,10 @@ class ChatStage(TrainedStage):
 
     def _text(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=True).strip()
+
+
+def _stop_ids(model_ref: ModelRef, config: Any) -> list[int]:
+    """Those at which the model stops as it comes."""
+    generation = model_ref.read("generation_config.json") or {}
+    named = [generation.get("eos_token_id"), getattr(config.get_text_config(), "eos_token_id", None)]
+    return [token for tokens in named for token in as_list(tokens) if token is not None]

@@ -8,6 +8,7 @@ import numpy as np
 from tuneline import storage
 from tuneline.data.encoding.passages import encode_texts
 from tuneline.data.encoding.store import Encoded
+from tuneline.data.formats.cells import spelling
 from tuneline.data.formats.rows import LABELLED_TEXTS, Row, texts_in
 from tuneline.engine.scorer import Scorer
 from tuneline.errors import UserError, unknown
@@ -31,9 +32,13 @@ class Classification(LabelledStage):
         counts, weights = self.rows.facts["train"]["labels"], self.spec.class_weights or {}
         if weights == "balanced":
             weights = {label: sum(counts.values()) / (len(counts) * count) for label, count in counts.items()}
-        for label in weights.keys() - set(self.labels):
+        weights, labels = (
+            {spelling(label): weight for label, weight in weights.items()},
+            list(map(spelling, self.labels)),
+        )
+        for label in weights.keys() - set(labels):
             raise UserError(f"class_weights: {unknown('label', label, self.labels)}")
-        table = tuple(weights.get(label, 1.0) for label in self.labels) if weights else ()
+        table = tuple(weights.get(label, 1.0) for label in labels) if weights else ()
         return CrossEntropy(self.spec.train.label_smoothing_factor, table)
 
     def score(self, scorer: Scorer, before: Scores | None) -> Scores:

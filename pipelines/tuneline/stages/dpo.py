@@ -18,7 +18,7 @@ class Dpo(ChatStage):
     branch_label = "rather than:"
 
     def encode(self, rows: list[Row]) -> list[Encoded | Dropped]:
-        return encode_alternatives(rows, REPLIES, self.chat, self.max_length)
+        return encode_alternatives(rows, REPLIES, self.chat, self.max_length, self.strings)
 
     def objective(self) -> Preference:
         return Preference(self.spec.beta, self.spec.loss_type)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tuneline.data.formats.cells import spelling
 from tuneline.data.formats.labels import match_labels
 from tuneline.engine.packing.head import selective_log_softmax
 from tuneline.engine.scorer import Scorer
@@ -27,7 +28,9 @@ class LabelledStage(TrainedStage):
         if not job.scoring_only:
             _require_learnable(facts)
         # A model that already has these labels keeps its numbering, and with it what its head has learned.
-        self.labels = known if job.scoring_only or set(facts["labels"]) <= set(known) else facts["labels"]
+        self.labels = (
+            known if job.scoring_only or set(facts["labels"]) <= set(map(spelling, known)) else facts["labels"]
+        )
 
     @cached_property
     def label_ids(self) -> dict[str, int]:

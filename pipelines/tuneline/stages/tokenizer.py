@@ -46,8 +46,9 @@ class Tokenizer(Stage):
     def plan(self) -> dict[str, Any]:
         counts = {}
         for split in ("train", "eval"):
-            rows, dropped = (self.rows.facts[split][name] for name in ("rows", "dropped"))
-            counts[split] = {"rows": rows, "kept": rows - sum(dropped.values()), "dropped": dropped, "truncated": 0}
+            facts = {name: self.rows.facts[split][name] for name in ("rows", "dropped", "unused")}
+            kept = facts["rows"] - sum(facts["dropped"].values())
+            counts[split] = facts | {"kept": kept, "truncated": 0, "truncated_tokens": 0}
         return {"data": counts, "vocab_size": len(self.tokenizer)}
 
     def run(self, paths: Paths) -> dict[str, Any]:

@@ -30,14 +30,16 @@ from tuneline.errors import UserError
 from tuneline.evaluation.intervals import Scores
 from tuneline.models.describe import Head, resolve_max_length, scratch_config, tokenizer_digest
 from tuneline.models.factory import ModelFactory
-from tuneline.models.load import load_for_inference, without_adapter
+from tuneline.models.load import load_for_inference, rows_of_adapter, without_adapter
 from tuneline.models.locate import ModelRef, find_damage, write_metadata
 from tuneline.models.lora import adapter_settings, check_stackable
 from tuneline.models.rehearsal import rehearse_saving
+from tuneline.models.tokens import NewTokens
 from tuneline.objectives.base import Objective
 from tuneline.objectives.cross_entropy import CrossEntropy
 from tuneline.recipe.schema import Trained
 from tuneline.recipe.sections import Affects, FromScratch
+from tuneline.stages import vocabulary
 from tuneline.stages.base import Job, Paths, Stage
 from tuneline.stages.estimate import estimate
 from tuneline.stages.preview import preview
@@ -59,30 +61,43 @@ class TrainedStage(Stage):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        text.configure(self.tokenizer, getattr(self.spec, "segment_words", None), getattr(self.spec, "prefix", None))
-        if self.tokenizer.pad_token is None or self.tokenizer.pad_token_id >= self._embedded_ids:
-            self.tokenizer.pad_token = self._padding_token()  # only for padding: the loss goes by position
-        if isinstance(self.spec.model, FromScratch):
-            self.config = scratch_config(self.spec.model, self.tokenizer, self.head)
+        text.configure(self.tokenizer, self.spec)
+        self.embedded = self._embedded_ids()
+        self.added_ids = vocabulary.add_tokens(self.tokenizer, self.tokens_to_add())
+        is_fresh = isinstance(self.spec.model, FromScratch)
+        if self.tokenizer.pad_token is None or self.tokenizer.pad_token_id >= self.embedded:
+            # Only for padding: the loss goes by position.
+            self.tokenizer.pad_token = vocabulary.padding_token(self.tokenizer, None if is_fresh else self.config)
+        if is_fresh:
+            self.config, self.embedded = scratch_config(self.spec.model, self.tokenizer, self.head), len(self.tokenizer)
         self.max_length = resolve_max_length(self.spec.max_length, self.config, self.tokenizer)
         self.precision = current_device().resolve_precision(self.spec.precision)
 
-    @cached_property
     def _embedded_ids(self) -> int:
-        """How many of the tokenizer's ids the model has an embedding for. An adapter may bring more of its own."""
-        if isinstance(self.job.pending, TrainedStage):
-            return self.job.pending._embedded_ids
-        if self.job.model_ref is None or self.job.model_ref.base() or isinstance(self.spec.model, FromScratch):
-            return len(self.tokenizer)
+        """How many ids the starting model has an embedding for. An adapter may bring more of its own."""
+        pending, model_ref = self.job.pending, self.job.model_ref
+        if model_ref is None or isinstance(self.spec.model, FromScratch):
+            return (
+                max(pending.embedded, pending.factory.tokens.size)
+                if isinstance(pending, TrainedStage)
+                else len(self.tokenizer)
+            )
         config = self.config.get_text_config()
-        return max(config.vocab_size, getattr(config, "decoder_vocab_size", None) or 0)
+        own = rows_of_adapter(model_ref, config.vocab_size) if model_ref.base() else 0
+        return max(own, config.vocab_size, getattr(config, "decoder_vocab_size", None) or 0)
 
-    def _padding_token(self) -> str | None:
-        """The one that the model's configuration names, if that is a special token; else EOS."""
-        if isinstance(self.spec.model, FromScratch):
-            return self.tokenizer.eos_token
-        named = self.tokenizer.added_tokens_decoder.get(getattr(self.config.get_text_config(), "pad_token_id", None))
-        return named.content if named and named.special else self.tokenizer.eos_token
+    def tokens_to_add(self) -> dict[str, bool]:
+        """Each with whether it is special."""
+        return dict.fromkeys(self.spec.added_tokens, False)
+
+    def new_tokens(self) -> NewTokens:
+        """Those that this stage adds, and those of its data that the tokenizer has but the model does not."""
+        size, splits = len(self.tokenizer), (self.train_examples, self.test_examples)
+        grows = size > self.embedded and (self.added_ids or any(each.highest_id() >= self.embedded for each in splits))
+        added = {*self.added_ids, *(range(self.embedded, size) if grows else ())}
+        named = set(self.tokenizer.convert_tokens_to_ids(self.spec.added_tokens)) - added
+        new, known = (vocabulary.spellings(self.tokenizer, sorted(ids), min([size, *added])) for ids in (added, named))
+        return NewTokens(size if grows else 0, new, known)
 
     @abstractmethod
     def encode(self, rows: list[Row]) -> list[Encoded] | list[Encoded | Dropped]:
@@ -109,6 +124,9 @@ class TrainedStage(Stage):
     def adapt(self, model: Any) -> None:
         """Set what the model's configuration must say about this task."""
 
+    def encoding_key(self) -> Any:
+        """What `encode` depends on, besides the settings and the tokenizer."""
+
     @cached_property
     def rows(self) -> Rows:
         splits = ("eval",) if self.job.scoring_only else SPLITS
@@ -124,9 +142,12 @@ class TrainedStage(Stage):
 
     def _examples(self, split: str) -> Examples:
         settings = self.spec.settings(Affects.TOKENS) | {"max_length": self.max_length}
-        rows, key = self.rows, [settings, self._tokenizer_digest, self.labels, self.config.model_type]
+        rows, key = (
+            self.rows,
+            [settings, self._tokenizer_digest, self.labels, self.config.model_type, self.encoding_key()],
+        )
         examples = processes.once(lambda: encode_rows(rows, split, self.encode, key))
-        if len(self.tokenizer) > self._embedded_ids and (highest := examples.highest_id()) >= self._embedded_ids:
+        if self.job.scoring_only and (highest := examples.highest_id()) >= self.embedded:
             token = self.tokenizer.convert_ids_to_tokens(highest)
             raise UserError(f"the {split} rows have the token {token}, which the model has no embedding for")
         return examples
@@ -142,8 +163,11 @@ class TrainedStage(Stage):
 
     @cached_property
     def factory(self) -> ModelFactory:
-        model_ref = None if isinstance(self.spec.model, FromScratch) else self.job.model_ref
-        return ModelFactory(model_ref, self.config, self.head, self.labels, self.spec, self.precision, self.job.seed)
+        is_fresh = isinstance(self.spec.model, FromScratch)
+        model_ref, tokens = (None, NewTokens()) if is_fresh else (self.job.model_ref, self.new_tokens())
+        return ModelFactory(
+            model_ref, self.config, self.head, self.labels, self.spec, self.precision, self.job.seed, tokens
+        )
 
     def step_source(self) -> StepLoader:
         train = self.spec.train.model_copy(update={"max_steps": _SMOKE_STEPS}) if self.job.smoke else self.spec.train
@@ -267,14 +291,14 @@ class TrainedStage(Stage):
             folder.mkdir()
             metadata = self.factory.save(model, weights, folder)
             self.tokenizer.save_pretrained(folder)
-            metadata["scoring"] = {self.spec.kind: self._scoring_settings()}
+            metadata["scoring"] = {self.spec.kind: self.scoring_settings()}
             metadata["columns"] = {role: name for data in self.spec.data for role, name in data.columns.items()}
             write_metadata(folder, self.job.model_ref, head=self.head, **metadata)
 
         as_os_error(write)
         return ModelRef(str(folder), None, self.job.trust_remote_code)
 
-    def _scoring_settings(self) -> dict[str, Any]:
+    def scoring_settings(self) -> dict[str, Any]:
         """With these, `evaluate` scores the model as this stage did: the kind's own, and a few of every stage's."""
         settings = self.spec.settings(Affects.TRAINING)
         own = {name: value for name, value in settings.items() if name not in Trained.model_fields}

@@ -7,6 +7,7 @@ from typing import Any
 from tuneline.data.encoding.languages import set_languages, target_language_setting
 from tuneline.data.encoding.passages import encode_translations
 from tuneline.data.encoding.store import Encoded
+from tuneline.data.encoding.text import unwritable
 from tuneline.data.example import SOURCE_IDS
 from tuneline.data.formats.rows import TRANSLATIONS, Row, prompt_of
 from tuneline.engine.scorer import Scorer
@@ -37,6 +38,9 @@ class Translation(TrainedStage):
         return encode_translations(
             rows, self.tokenizer, self.max_length, own_start=self.config.model_type == "tuneline"
         )
+
+    def warnings(self) -> list[str]:
+        return super().warnings() + unwritable(self.tokenizer, (row["target_text"] for row in self.rows.read("train")))
 
     @cached_property
     def unseen(self) -> list[bool]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from tuneline.data.encoding.languages import target_language_setting
 from tuneline.data.encoding.store import Encoded
-from tuneline.data.encoding.text import frame, prepare, segments_words, tokenize
+from tuneline.data.encoding.text import frame, prepare, segments_words, spelled, tokenize
 from tuneline.data.example import Example
 from tuneline.data.formats.cells import Dropped
 from tuneline.data.formats.rows import Row
@@ -33,14 +33,14 @@ def encode_texts(
         labels = [label_ids[row["label"]] if label_ids else 0]
         if isinstance(text, str):
             ids = next(singles)
-            ids, types, truncated = before + ids[:room] + after, [], len(ids) > room
+            ids, types, lost = before + ids[:room] + after, [], max(0, len(ids) - room)
         else:
             pair = tokenizer(*text, truncation=True, max_length=max_length)
             ids, types = pair["input_ids"], pair.get("token_type_ids", [])
-            truncated = len(ids) == max_length and len(tokenizer(*text, verbose=False)["input_ids"]) > max_length
+            lost = len(tokenizer(*text, verbose=False)["input_ids"]) - len(ids) if len(ids) == max_length else 0
         ids = ids or [tokenizer.unk_token_id or 0]
         example = Example.path(ids, np.arange(len(ids)) == 0, labels=labels, token_type_ids=np.array(types, np.int32))
-        encoded.append(Encoded([example], truncated))
+        encoded.append(Encoded([example], lost))
     return encoded
 
 
@@ -69,7 +69,10 @@ def encode_words(
     room = max_length - len(before) - len(after)
     joiner = "_" if segments_words(tokenizer) else " "
     # Word by word, because slow tokenizers such as PhoBERT's cannot say which word a token came from.
-    spaced = [[" " * (at > 0) + word.replace(" ", joiner) for at, word in enumerate(row["tokens"])] for row in rows]
+    spaced = [
+        [" " * (at > 0) + spelled(word, tokenizer).replace(" ", joiner) for at, word in enumerate(row["tokens"])]
+        for row in rows
+    ]
     distinct = list({word for words in spaced for word in words})
     with blame("the tokenizer has no token for a word, and no unknown token", Exception):
         pieces = dict(zip(distinct, tokenize(tokenizer, distinct), strict=True))
@@ -108,7 +111,7 @@ def encode_translations(rows: list[Row], tokenizer: Any, max_length: int, own_st
     for source, target in zip(sources, targets, strict=True):
         target = target if target[-1:] == [end] else [*target, end]
         example = Example.path(target[:max_length], 1, source_ids=source.examples[0].input_ids)
-        encoded.append(Encoded([example], source.truncated or len(target) > max_length))
+        encoded.append(Encoded([example], source.lost_tokens + max(0, len(target) - max_length)))
     return encoded
 
 

@@ -31,7 +31,11 @@ class Encoded:
     """What one row gives the model. A long row can give several examples."""
 
     examples: list[Example]
-    truncated: bool = False
+    lost_tokens: int = 0  # to cutting
+
+    @property
+    def truncated(self) -> bool:
+        return self.lost_tokens > 0
 
 
 Encoder = Callable[[list[Row]], Sequence[Encoded | Dropped]]
@@ -86,9 +90,14 @@ class Examples:
         return self._table["num_tokens"].to_numpy()[self._chosen]
 
     def highest_id(self) -> int:
-        read = ("input_ids", _EXTRA + SOURCE_IDS)
-        columns = (values for chunk in self._chunks[0] for name, (_, values) in chunk.columns.items() if name in read)
-        return max(int(values.max(initial=0)) for values in columns)
+        return max(int(ids.max(initial=0)) for ids in self._values("input_ids", _EXTRA + SOURCE_IDS))
+
+    def weighs_tokens(self) -> bool:
+        """Whether any token counts other than once or not at all."""
+        return any(((weights != 0) & (weights != 1)).any() for weights in self._values("weights"))
+
+    def _values(self, *names: str) -> Iterator[np.ndarray]:
+        return (values for chunk in self._chunks[0] for name, (_, values) in chunk.columns.items() if name in names)
 
     def __len__(self) -> int:
         return len(self._chosen)
@@ -139,10 +148,9 @@ def chunks(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
 def encode_rows(rows: Rows, split: str, encode: Encoder, key: Any) -> Examples:
     """Encode one split, or find it in the cache. `key` covers all that `encode` depends on."""
     facts = rows.facts[split]
-    dropped, truncated = Counter(facts["dropped"]), 0
+    dropped, cuts = Counter(facts["dropped"]), {"truncated": 0, "truncated_tokens": 0}
 
     def batches(advance: Callable[[int], None]) -> Iterator[pa.RecordBatch]:
-        nonlocal truncated
         done = 0
         for chunk in chunks(rows.read(split), lambda row: sum(map(len, texts_in(row)))):
             examples, origins = [], []
@@ -150,7 +158,8 @@ def encode_rows(rows: Rows, split: str, encode: Encoder, key: Any) -> Examples:
                 if isinstance(result, Dropped):
                     dropped[str(result)] += 1
                 else:
-                    truncated += result.truncated
+                    cuts["truncated"] += result.truncated
+                    cuts["truncated_tokens"] += result.lost_tokens
                     examples += result.examples
                     origins += [number] * len(result.examples)
             done += len(chunk)
@@ -162,7 +171,7 @@ def encode_rows(rows: Rows, split: str, encode: Encoder, key: Any) -> Examples:
         with progress("tokenizing", facts["rows"] - dropped.total()) as advance:
             _write(batches(advance), folder / _FILE)
         counts = {"rows": facts["rows"], "kept": facts["rows"] - dropped.total(), "dropped": dropped}
-        storage.write_json(folder / "counts.json", counts | {"truncated": truncated})
+        storage.write_json(folder / "counts.json", counts | cuts)
 
     folder = storage.cached("examples", [rows.folder.name, split, key], fill)
     counts = storage.read_json(folder / "counts.json")
@@ -172,4 +181,5 @@ def encode_rows(rows: Rows, split: str, encode: Encoder, key: Any) -> Examples:
             raise UserError(f"no rows are left to train on: {reasons or 'there are none'}")
         hint = "too few different rows to hold any out; add rows or `eval_source`"
         raise UserError(f"no rows are left to score: {reasons or hint}")
-    return Examples(folder, counts | {name: facts[name] for name in ("labels", "also_in_train") if facts.get(name)})
+    known = {name: facts[name] for name in ("labels", "also_in_train") if facts.get(name)}
+    return Examples(folder, counts | known | {"unused": facts["unused"]})

@@ -4,7 +4,7 @@ What a model needs beyond NFC is kept in its tokenizer's settings, so it is save
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 from unicodedata import combining, normalize
 
@@ -12,20 +12,36 @@ from tuneline.errors import UserError
 
 _SYLLABLE = r"(?:ngh|ng|nh|ch|gh|kh|ph|th|tr|[bcdđghklmnpqrstvx])?[aeiouy]{1,4}(?:ch|ng|nh|[cmnpt])?"
 _JOINED_WORD = re.compile(rf"\b{_SYLLABLE}(?:_{_SYLLABLE})+\b")
+# In a syllable that ends in oa, oe or uy, the tone mark may stand on either vowel. PhoBERT knows it on the second.
+_EARLY_TONE = re.compile(
+    r"(o(?=.[ae])|u(?=.y))([\u0300\u0301\u0303\u0309\u0323])([aey])(?![^\W_]|[\u0300-\u036f])", re.I
+)
+_SETTINGS = {"segment_words": "segment_words", "unify_tone_marks": "unify_tone_marks", "prefix": "source_prefix"}
 
 
-def configure(tokenizer: Any, segment_words: bool | None = None, prefix: str | None = None) -> None:
+def configure(tokenizer: Any, spec: Any) -> None:
     """Record a stage's choices in the tokenizer; None keeps what it has."""
-    chosen = {"segment_words": segment_words, "source_prefix": prefix}
+    chosen = {saved: getattr(spec, name, None) for name, saved in _SETTINGS.items()}
     tokenizer.init_kwargs.update({name: value for name, value in chosen.items() if value is not None})
 
 
 def segments_words(tokenizer: Any) -> bool:
-    return tokenizer.init_kwargs.get("segment_words", type(tokenizer).__name__.startswith("Phobert"))
+    return _is_on("segment_words", tokenizer)
+
+
+def _is_on(setting: str, tokenizer: Any) -> bool:
+    return tokenizer.init_kwargs.get(setting, type(tokenizer).__name__.startswith("Phobert"))
+
+
+def spelled(text: str, tokenizer: Any) -> str:
+    """In NFC, and for PhoBERT with `hòa` as `hoà`."""
+    if _is_on("unify_tone_marks", tokenizer):
+        text = _EARLY_TONE.sub(r"\1\3\2", normalize("NFD", text))
+    return normalize("NFC", text)
 
 
 def prepare(text: str, tokenizer: Any) -> str:
-    text = normalize("NFC", text)
+    text = spelled(text, tokenizer)
     return _segmented(text, tokenizer.mask_token) if segments_words(tokenizer) else text
 
 
@@ -76,3 +92,13 @@ def losses(tokenizer: Any, texts: Sequence[str]) -> list[str]:
     if written > 0.005 * sum(map(len, texts)) and kept < written / 2:
         warnings.append("the tokenizer strips accents, so words such as ma, má and mà become one token")
     return [f"{warning}; choose a model made for this language" for warning in warnings]
+
+
+def unwritable(tokenizer: Any, texts: Iterable[str]) -> list[str]:
+    """A warning that names the characters of these targets for which the model has no token."""
+    characters = sorted({character for text in texts for character in set(text) if not character.isspace()})
+    encoded = tokenize(tokenizer, characters)
+    if not (unknown := [each for each, ids in zip(characters, encoded, strict=True) if tokenizer.unk_token_id in ids]):
+        return []
+    listed = " ".join(unknown[:40]) + " ..." * (len(unknown) > 40)
+    return [f"the model cannot write these characters of the targets: {listed} (list them in `added_tokens`)"]

@@ -1,21 +1,20 @@
-"""From a cell as it was stored to a text, a label or a conversation."""
+"""From a cell as it was stored to a text, a label or a list."""
 
 import json
 import re
 from collections.abc import Sequence
+from decimal import Decimal
 from typing import Any
 from unicodedata import normalize
 
-from tuneline.errors import UserError, unknown
+from tuneline.errors import UserError
 
-Message = dict[str, str]
-_ROLES = {
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model"), "assistant"),
-    **dict.fromkeys(("system", "developer"), "system"),
+# With a leading zero it is a code, and no number: `01` stays apart from `1`.
+_NUMBER = re.compile(r"[-+−]?((0|[1-9][0-9]{0,20})(\.[0-9]{0,20}|,00?)?|\.[0-9]{1,20})([eE][-+]?[0-9]{1,2})?")
+_VERDICTS = {
+    **dict.fromkeys(("true", "1", "yes", "good", "up", "thumbs_up", "👍"), True),
+    **dict.fromkeys(("false", "0", "-1", "no", "bad", "down", "thumbs_down", "👎"), False),
 }
-_TOOL_ROLES = ("tool", "function", "function_call", "observation")
-_TURN = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
 
 
 class Dropped(Exception):
@@ -27,31 +26,58 @@ def column_key(name: str) -> str:
     return re.sub(r"[\s-]+", "_", normalize("NFC", name.strip().casefold()))
 
 
+def is_blank(value: Any) -> bool:
+    return value is None or value != value or value in ("", [], {}, "[]", "{}")
+
+
 def text(value: Any, required: str | None = None) -> str:
     """The cell in NFC. A blank one drops its row if `required` says what it was meant to be."""
     if isinstance(value, list | dict | bytes):
-        raise UserError(f"expected text, found a {type(value).__name__}")
+        hint = "; a dotted name in `columns` reaches into it" * isinstance(value, dict)
+        raise UserError(f"expected text, found a {type(value).__name__}{hint}")
     string = "" if value is None or value != value else normalize("NFC", str(value))
     if required and (not string or string.isspace()):
         raise Dropped(f"empty {required}")
     return string
 
 
+def spelling(value: Any) -> str:
+    """One for each value, whichever program wrote it: `1`, `1.0` and `+1` are `1`, and `TRUE` is `true`."""
+    string = text(value).strip()
+    if _NUMBER.fullmatch(string):
+        return f"{Decimal(string.replace(',', '.').replace('−', '-')).normalize() + 0:f}"
+    return string.lower() if string.lower() in ("true", "false") else string
+
+
 def label(value: Any, names: Sequence[str] | None) -> str:
     if isinstance(value, list):
         raise UserError("the label is a list; a row takes one label")
-    if isinstance(value, float) and value.is_integer():  # how pandas writes whole numbers beside a missing one
-        value = int(value)
-    if names and isinstance(value, int):
-        if value < 0:
+    name = text(spelling(value), "label")
+    if names and not isinstance(value, str) and re.fullmatch(r"-?\d+", name):
+        if int(name) < 0:
             raise Dropped("empty label")
-        value = names[value]
-    return text(str(value).lower() if isinstance(value, bool) else value, "label").strip()
+        return text(spelling(names[int(name)]), "label")
+    return name
+
+
+def verdict(value: Any) -> bool | None:
+    """True for a thumb up, False for a thumb down, and None for anything else."""
+    return None if isinstance(value, list | dict) else _VERDICTS.get(spelling(value).lower().replace(" ", "_"))
+
+
+def weight(value: Any) -> float:
+    """1 if none is given."""
+    if is_blank(value):
+        return 1.0
+    name = spelling(value)
+    if not re.fullmatch(r"true|false|[0-9.]+", name) or name.count(".") > 1:
+        raise UserError(f"a weight must be true, false or a number from 0 up, not {name[:40]!r}")
+    return float(name == "true" if name.isalpha() else name)
 
 
 def items(value: Any) -> list[Any]:
     """A list, which a spreadsheet cell can hold only as JSON or as words with spaces between."""
-    value = _unpacked(value, r"""\[["'\d].*\]$""")
+    value = unpacked(value, r"""\[["'\d].*\]$""")
     if isinstance(value, dict):
         raise UserError("expected a list, found a dict")
     return value if isinstance(value, list) else text(value).split()
@@ -61,60 +87,18 @@ def words(value: Any) -> list[str]:
     return list(map(text, items(value)))
 
 
-def text_or_messages(value: Any, required: str) -> str | list[Message]:
-    return messages(value) if holds_messages(value) else text(value, required)
-
-
-def holds_messages(value: Any) -> bool:
-    if isinstance(value, str):
-        return bool(re.match(r"""\[\s*\{\s*["'](role|content|from|value)["']""", value))
-    return isinstance(value, list) and all(isinstance(turn, dict) and {"role", "from"} & turn.keys() for turn in value)
-
-
-def messages(value: Any) -> list[Message]:
-    """A conversation in the `role`/`content` form or in ShareGPT's `from`/`value`."""
-    turns = _unpacked(value, r"\[")
-    if not turns:
-        raise Dropped("empty conversation")
-    if not isinstance(turns, list) or not holds_messages(turns):
-        raise UserError("expected a list of messages, each with a `role` and a `content`")
-    return [_message(turn) for turn in turns]
-
-
-def _message(turn: dict[str, Any]) -> Message:
-    role = str(turn.get("role") or turn.get("from")).strip().lower()
-    if role in _TOOL_ROLES or turn.get("tool_calls"):
-        raise Dropped("has tool calls")
-    if role not in _ROLES:
-        raise UserError(unknown("role", role, ("system", "user", "assistant")))
-    if not {"content", "value"} & turn.keys():
-        raise UserError(f"a message has no `content`, only: {', '.join(turn)}")
-    content = turn.get("content", turn.get("value"))
-    if isinstance(content, list):
-        if not all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-            raise Dropped("has content other than text")
-        content = "".join(text(part.get("text")) for part in content)
-    return {"role": _ROLES[role], "content": text(content)}
-
-
-def transcript(string: str) -> list[Message]:
-    """An hh-rlhf transcript as messages. Two turns in a row by one speaker become one, as templates demand."""
-    preamble, *pieces = _TURN.split(string)
-    if not pieces:
-        raise UserError("expected a transcript with `Human:` and `Assistant:` turns, or else a `prompt` column")
-    turns = [{"role": "system", "content": preamble.strip()}] if preamble.strip() else []
-    for speaker, content in zip(pieces[::2], pieces[1::2], strict=True):
-        role = _ROLES[speaker.lower()]
-        if turns and turns[-1]["role"] == role:
-            content = f"{turns.pop()['content']}\n\n{content}"
-        turns.append({"role": role, "content": content.strip()})
-    return turns
-
-
-def _unpacked(value: Any, opening: str) -> Any:
+def unpacked(value: Any, opening: str = r"\s*[\[{]") -> Any:
+    """The value that a cell holds as JSON text, if it begins so."""
     if not isinstance(value, str) or not re.match(opening, value):
         return value
     try:
         return json.loads(value)
     except (json.JSONDecodeError, RecursionError) as error:
-        raise UserError(f"the cell looks like a list but is not valid JSON: {error}") from None
+        raise UserError(f"the cell looks like a list or an object but is not valid JSON: {error}") from None
+
+
+def without_nulls(value: Any, kept: Sequence[str] = ()) -> Any:
+    """Arrow gives all objects of a column the same keys, so those that one of them lacked read as null."""
+    if isinstance(value, dict):
+        return {key: without_nulls(part, kept) for key, part in value.items() if part is not None or key in kept}
+    return [without_nulls(part, kept) for part in value] if isinstance(value, list) else value

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
+from tuneline.data.formats.cells import spelling
 from tuneline.errors import UserError
 
 
@@ -25,6 +26,7 @@ def match_labels(labels: Sequence[str], declared: Sequence[str], model_labels: S
     numbered = all(name == f"LABEL_{index}" for index, name in enumerate(model_labels))
     rules = [
         lambda label, name, index: label == name,
+        lambda label, name, index: label == spelling(name),
         lambda label, name, index: label.casefold() == name.casefold(),
         lambda label, name, index: label.isalpha() and len(label) > 2 and name.casefold().startswith(label.casefold()),
         lambda label, name, index: label == str(index) and not any(map(str.isdigit, model_labels)),

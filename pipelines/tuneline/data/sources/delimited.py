@@ -79,7 +79,7 @@ def _find_layout(head: list[str], usual: str, known: Known) -> Layout | None:
         if len(head) == HEAD_LINES:
             raise UserError(f"no header in the first {HEAD_LINES} lines")
         return None
-    delimiter, index = _find_header(samples, known) or _guess_header(samples)
+    delimiter, index = find_header(samples, known) or _guess_header(samples)
     records = samples[delimiter][index:]
     line, header = records[0]
     body = [cells for _, cells in records[1:]]
@@ -93,7 +93,7 @@ def _find_layout(head: list[str], usual: str, known: Known) -> Layout | None:
     return Layout(delimiter, line, header[:width], needed, spaced=spaced)
 
 
-def _find_header(samples: dict[str, list[Record]], known: Known) -> tuple[str, int] | None:
+def find_header(samples: dict[str, list[Record]], known: Known) -> tuple[str, int] | None:
     """The delimiter and index of the record that best names expected columns; the earliest of equals."""
     ranks = {}
     for delimiter, records in samples.items():

@@ -7,12 +7,15 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from tuneline.data.formats.cells import column_key
-from tuneline.data.sources.delimited import MAX_ROW, read_table
+from tuneline.data.formats.cells import column_key, without_nulls
+from tuneline.data.sources.conll import read_conll
+from tuneline.data.sources.delimited import MAX_ROW, Known, Record, read_table
+from tuneline.data.sources.sheets import read_sheet
 from tuneline.errors import UserError, blame
 
 Rows = Iterator[tuple[int, dict[str, Any]]]
@@ -26,9 +29,10 @@ _FORMATS = {
     ".json": "json",
     ".jsonl": "json",
     ".ndjson": "json",
-    ".txt": "text",
-    ".text": "text",
+    **dict.fromkeys((".txt", ".text", ".md", ".markdown"), "text"),
+    **dict.fromkeys((".conll", ".conllu", ".iob", ".bio"), "conll"),
 }
+_BINARY_FORMATS = {".parquet": "parquet", ".xlsx": "xlsx"}
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _TOO_DEEP = f"the JSON is nested more than {MAX_DEPTH} levels deep"
@@ -39,18 +43,43 @@ def is_data_file(path: Path) -> bool:
     return _format(path) is not None
 
 
-def read_rows(path: Path, expected: Collection[str]) -> Rows:
+def is_text(path: Path) -> bool:
+    return _format(path) == "text"
+
+
+def is_workbook(path: Path) -> bool:
+    return _format(path) == "xlsx"
+
+
+def header_test(expected: Collection[str]) -> Known:
+    return lambda name: column_key(name[:1000]) in expected
+
+
+def read_rows(path: Path, expected: Collection[str], sheet: str | None = None) -> Rows:
     """Stream (line, row) pairs under canonical column names; JSON arrays and Parquet count records instead of lines.
 
-    `expected` holds the canonical names that the caller knows. They mark the header row of a CSV or TSV file.
+    `expected` holds the canonical names that the caller knows. They mark the header row of a table, and with `tags`
+    among them a text file is read as CoNLL.
     """
+    with _explained(path):
+        rows = _open(path, expected, sheet)
+        if (first := next(rows, None)) is None:
+            raise UserError("the file is empty: it holds no rows")
+        yield first
+        yield from rows
+
+
+def read_document(path: Path) -> str:
+    with _explained(path):
+        _require_content(path)
+        return _whole(path, MAX_ROW, "a document may hold {:,} characters; split it into several files")
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
     with blame(str(path)):
         try:
-            rows = _open(path, expected)
-            if (first := next(rows, None)) is None:
-                raise UserError("the file is empty: it holds no rows")
-            yield first
-            yield from rows
+            yield
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise UserError(f"broken gzip file ({error}); download or compress it again") from error
         except OSError as error:
@@ -59,24 +88,41 @@ def read_rows(path: Path, expected: Collection[str]) -> Rows:
 
 def _format(path: Path) -> str | None:
     name = path.name.lower()
-    return "parquet" if name.endswith(".parquet") else _FORMATS.get(Path(name.removesuffix(".gz")).suffix)
+    return _BINARY_FORMATS.get(Path(name).suffix) or _FORMATS.get(Path(name.removesuffix(".gz")).suffix)
 
 
-def _open(path: Path, expected: Collection[str]) -> Rows:
+def _open(path: Path, expected: Collection[str], sheet: str | None) -> Rows:
     if (kind := _format(path)) is None:
-        if path.suffix.lower() in {".xlsx", ".xls", ".ods", ".numbers"}:
-            raise UserError("spreadsheets are not read; save the sheet as 'CSV UTF-8'")
-        raise UserError(f"unknown file type; save it as .parquet or as {', '.join(_FORMATS)} (each also with .gz)")
-    with path.open("rb") as file:
-        if file.read(64).startswith(b"version https://git-lfs.github.com/spec/"):
-            raise UserError("this is a Git LFS pointer, not the data; run 'git lfs pull'")
+        if path.suffix.lower() in {".xls", ".xlsm", ".xlsb", ".ods", ".numbers"}:
+            raise UserError("this type of spreadsheet is not read; save it as .xlsx or as 'CSV UTF-8'")
+        raise UserError(f"unknown file type; save it as .parquet, .xlsx or {', '.join(_FORMATS)} (these also with .gz)")
+    _require_content(path)
     if kind == "parquet":
         return _parquet(path)
     if kind == "json":
         return _json(path)
+    if kind == "xlsx":
+        return _named(read_sheet(path, sheet, header_test(expected)))
+    if kind == "conll" or (kind == "text" and "tags" in expected):
+        return read_conll(_lines(path, MAX_ROW))
     if kind == "text":
         return ((number, {"text": line.removesuffix("\n")}) for number, line in enumerate(_lines(path, MAX_ROW), 1))
-    return _delimited(path, "\t" if kind == "tsv" else ",", expected)
+    return _named(read_table(lambda: _lines(path, MAX_ROW), "\t" if kind == "tsv" else ",", header_test(expected)))
+
+
+def _require_content(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(64).startswith(b"version https://git-lfs.github.com/spec/"):
+            raise UserError("this is a Git LFS pointer, not the data; run 'git lfs pull'")
+
+
+def _whole(path: Path, limit: int, complaint: str) -> str:
+    text = io.StringIO()
+    for line in _lines(path, limit):
+        text.write(line)
+        if text.tell() > limit:
+            raise UserError(complaint.format(limit))
+    return text.getvalue()
 
 
 def _lines(path: Path, limit: int) -> Iterator[str]:
@@ -110,8 +156,7 @@ def _keys(names: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(seen)
 
 
-def _delimited(path: Path, usual: str, expected: Collection[str]) -> Rows:
-    table = read_table(lambda: _lines(path, MAX_ROW), usual, lambda name: column_key(name[:1000]) in expected)
+def _named(table: Iterator[Record]) -> Rows:
     number, header = next(table, (1, []))
     with blame(f"line {number}"):
         keys = _keys(tuple(header))
@@ -142,17 +187,12 @@ def _json(path: Path) -> Rows:
 
 
 def _json_array(path: Path) -> Rows:
-    text = io.StringIO()
-    for line in _lines(path, MAX_ARRAY):
-        text.write(line)
-        if text.tell() > MAX_ARRAY:
-            raise UserError(f"a JSON array may hold {MAX_ARRAY:,} characters; save larger data as JSON Lines")
+    complaint = "a JSON array may hold {:,} characters; save larger data as JSON Lines"
     try:
-        values = _parse(text.getvalue(), _ARRAY_DECODER)
+        values = _parse(_whole(path, MAX_ARRAY, complaint), _ARRAY_DECODER)
     except json.JSONDecodeError as error:
         cause = f"invalid JSON at column {error.colno} ({error.msg})"
         raise UserError(f"line {error.lineno}: {cause}; write one array of objects, or one on each line") from error
-    text.close()
     for number, value in enumerate(values, 1):
         with blame(f"record {number}"):
             if _measure(value) > MAX_ROW:
@@ -215,6 +255,13 @@ def _row(value: Any) -> dict[str, Any]:
     return dict(zip(_keys(tuple(value)), value.values(), strict=True))
 
 
+def arrow_rows(batch: Any) -> list[dict[str, Any]]:
+    """A record batch's rows, without the nulls that stand for absent keys in its nested values."""
+    batch = batch.rename_columns(list(_keys(tuple(batch.schema.names))))
+    nested = [field.name for field in batch.schema if "struct" in str(field.type)]
+    return [row | {name: without_nulls(row[name]) for name in nested} for row in batch.to_pylist()]
+
+
 def _parquet(path: Path) -> Rows:
     import pyarrow as pa
     import pyarrow.parquet as pq
@@ -223,12 +270,11 @@ def _parquet(path: Path) -> Rows:
     try:
         # Buffered reads keep a large row group out of memory.
         with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            keys = list(_keys(tuple(file.schema_arrow.names)))
             for batch in file.iter_batches(batch_size=256, use_threads=False):
                 for index in range(len(batch) if batch.nbytes > MAX_ROW else 0):
                     if batch.slice(index, 1).nbytes > MAX_ROW:
                         raise UserError(f"record {number + index + 1}: larger than the limit of {MAX_ROW:,} bytes")
-                yield from enumerate(batch.rename_columns(keys).to_pylist(), number + 1)
+                yield from enumerate(arrow_rows(batch), number + 1)
                 number += len(batch)
     except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
         raise UserError(f"broken Parquet file after {number:,} records ({error})") from error

@@ -1,26 +1,19 @@
 """What a name in a recipe points at, pinned to its contents. Imports no torch, so that reuse is decided at once."""
 
-import os
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tuneline.data.sources.files import is_data_file
+from tuneline.data.sources.folders import data_files
 from tuneline.errors import UserError, unknown
 from tuneline.hub import pin_revision
-from tuneline.recipe.sections import Data
+from tuneline.recipe.sections import Columns, Data
 from tuneline.storage import digest_file, digest_files, file_state
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 GENERATED = "sort-digits"
-_SPLIT_WORDS = {
-    "train": ("train", "training"),
-    "validation": ("validation", "valid", "val", "dev"),
-    "test": ("test", "testing", "eval", "evaluation"),
-}
 
 
 @dataclass(frozen=True)
@@ -30,8 +23,14 @@ class DatasetRef:
     source: str
     digest: str
     path: Path | None = None
-    name: str | None = None
+    name: str | None = None  # a Hub data set's configuration, or a workbook's sheet
     revision: str | None = None
+    documents: bool = False  # whether a text file is one row, and not a row on each line
+    only_scored: bool = False
+
+    @property
+    def is_saved_dataset(self) -> bool:
+        return bool(self.path and any((self.path / name).exists() for name in ("state.json", "dataset_dict.json")))
 
 
 @dataclass(frozen=True)
@@ -41,23 +40,25 @@ class DataRefs:
     data: Data
     sources: list[DatasetRef]
     test_source: DatasetRef | None
-    trained_on: dict[str, str] = field(default_factory=dict)  # for `evaluate`: the `columns` of the model's stage
+    trained_on: Columns = field(default_factory=dict)  # for `evaluate`: the `columns` of the model's stage
 
     @classmethod
-    def of(cls, data: Data) -> "DataRefs":
+    def of(cls, data: Data, documents: bool = False) -> "DataRefs":
         revisions = dict.fromkeys(data.source, data.revision) if isinstance(data.revision, str) else data.revision or {}
-        sources = [locate_data(source, data.name, revisions.get(source)) for source in data.source]
+        sources = [locate_data(source, data.name, revisions.get(source), documents) for source in data.source]
         if data.eval_source is None:
             return cls(data, sources, None)
         same = dict(zip(data.source, sources, strict=True)).get(data.eval_source)
-        return cls(data, sources, same or locate_data(data.eval_source, revision=revisions.get(data.eval_source)))
+        return cls(
+            data, sources, same or locate_data(data.eval_source, None, revisions.get(data.eval_source), documents)
+        )
 
     @property
     def refs(self) -> list[DatasetRef]:
         return self.sources + ([self.test_source] if self.test_source else [])
 
     @property
-    def columns(self) -> dict[str, str]:
+    def columns(self) -> Columns:
         """Role: column. Only those that `data` names must exist."""
         return self.trained_on | self.data.columns
 
@@ -72,22 +73,22 @@ class DataRefs:
     @contextmanager
     def unchanged(self) -> Iterator[None]:
         """Around reading the local files. What is read is cached under their hashes, so it must be what was hashed."""
-        local = {ref.path: ref.digest for ref in self.refs if ref.path}
-        states = {path: _state(path) for path in local}
+        local, documents = {ref.path: ref.digest for ref in self.refs if ref.path}, self.sources[0].documents
+        states = {path: _state(path, documents) for path in local}
         for path, digest in local.items():
-            _require_same(path, _digest(path), digest)
+            _require_same(path, _digest(path, documents), digest)
         yield
         for path, state in states.items():
-            _require_same(path, _state(path), state)
+            _require_same(path, _state(path, documents), state)
 
 
-def _digest(path: Path) -> str:
-    return f"sha256:{digest_file(path)}" if path.is_file() else digest_files(data_files(path), path)
+def _digest(path: Path, documents: bool = False) -> str:
+    return f"sha256:{digest_file(path)}" if path.is_file() else digest_files(data_files(path, documents), path)
 
 
-def _state(path: Path) -> list[Any]:
+def _state(path: Path, documents: bool) -> list[Any]:
     require(path)
-    return [(file, file_state(file)) for file in ([path] if path.is_file() else data_files(path))]
+    return [(file, file_state(file)) for file in ([path] if path.is_file() else data_files(path, documents))]
 
 
 def _require_same(path: Path, now: Any, then: Any) -> None:
@@ -95,7 +96,7 @@ def _require_same(path: Path, now: Any, then: Any) -> None:
         raise UserError(f"{path} was changed after the run began; run it again once the file is saved")
 
 
-def locate_data(source: str, name: str | None = None, revision: str | None = None) -> DatasetRef:
+def locate_data(source: str, name: str | None, revision: str | None, documents: bool) -> DatasetRef:
     if source.startswith("sample:"):
         sample = source.removeprefix("sample:")
         shipped = {path.stem: path for path in sorted(SAMPLES.glob("*.jsonl"))}
@@ -103,18 +104,18 @@ def locate_data(source: str, name: str | None = None, revision: str | None = Non
             return DatasetRef(source, f"generated:{sample}")
         if sample not in shipped:
             raise UserError(unknown("sample", sample, [*shipped, GENERATED]))
-        return DatasetRef(source, _digest(shipped[sample]), shipped[sample])
+        return DatasetRef(source, _digest(shipped[sample]), shipped[sample], documents=documents)
     path = Path(source)
     if not path.is_absolute():
         commit = pin_revision(source, revision, "dataset")
-        return DatasetRef(source, f"hub:{source}@{commit}", name=name, revision=commit)
+        return DatasetRef(source, f"hub:{source}@{commit}", name=name, revision=commit, documents=documents)
     if path.is_file():
-        return DatasetRef(source, _digest(path), path)
+        return DatasetRef(source, _digest(path), path, name, documents=documents)
     require(path)
     path = path / name if name and (path / name).is_dir() else path
-    if not data_files(path):
+    if not data_files(path, documents):
         raise UserError(f"{path} holds no data file; it has: {listing(path.iterdir())}")
-    return DatasetRef(source, _digest(path), path)
+    return DatasetRef(source, _digest(path, documents), path, documents=documents)
 
 
 def require(path: Path) -> None:
@@ -127,28 +128,3 @@ def require(path: Path) -> None:
 def listing(paths: Iterable[Path]) -> str:
     names = sorted(path.name for path in paths if not path.name.startswith("."))
     return (", ".join(names[:20]) or "nothing") + (", ..." if len(names) > 20 else "")
-
-
-def data_files(folder: Path) -> list[Path]:
-    """The data files below a folder, apart from hidden ones, its papers and any run folder kept inside it."""
-    found = []
-    for parent, folders, names in os.walk(folder):
-        here = Path(parent)
-        folders[:] = [
-            name for name in folders if not name.startswith(".") and not (here / name / "stage.json").exists()
-        ]
-        names = [name for name in names if not re.match(r"\.|(readme|licen[cs]e|dataset_infos)\b", name.lower())]
-        found += [here / name for name in names if name.endswith(".arrow") or is_data_file(here / name)]
-    return sorted(found)
-
-
-def files_by_split(folder: Path) -> dict[str, list[Path]]:
-    """Sort a folder's files by the split named in their paths. If none names one, all are `train`."""
-    files = data_files(folder)
-    splits: dict[str, list[Path]] = {}
-    for file in files:
-        parts = file.relative_to(folder).parts
-        words = re.split(r"[^a-z]+", "/".join(parts).lower())
-        named = [split for word in words for split, spellings in _SPLIT_WORDS.items() if word in spellings]
-        splits.setdefault(named[-1] if named else re.split(r"[-.]", parts[0])[0], []).append(file)
-    return splits if splits.keys() & _SPLIT_WORDS.keys() else {"train": files}

@@ -11,9 +11,13 @@ from typing import Any
 import numpy as np
 
 from tuneline.data.formats.cells import column_key
-from tuneline.data.sources.files import read_rows
-from tuneline.data.sources.refs import DatasetRef, files_by_split
-from tuneline.errors import blame
+from tuneline.data.sources import files
+from tuneline.data.sources.folders import files_by_split, split_named
+from tuneline.data.sources.hub_data import hub_splits
+from tuneline.data.sources.refs import DatasetRef
+from tuneline.data.sources.sheets import sheets_in
+from tuneline.errors import UserError, blame, unknown
+from tuneline.recipe.sections import Data
 
 Record = tuple[str, dict[str, Any]]  # where a row stands, for messages, and its cells
 
@@ -25,30 +29,57 @@ class Table:
     first: dict[str, Any]  # each column's first value that is not empty
     class_names: dict[str, list[str]]  # for columns that hold labels as numbers
     read: Callable[[np.ndarray], Iterator[Record]]  # the rows that a boolean mask selects
+    passed_over: tuple[str, ...] = ()  # the other sheets of its workbook
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        return (row for _, row in self.read(np.ones(self.size, bool)))
 
 
-def open_splits(ref: DatasetRef, columns: Collection[str], seed: int) -> Mapping[str, Callable[[], list[Table]]]:
+Splits = Mapping[str, Callable[[], list[Table]]]
+
+
+def open_splits(ref: DatasetRef, data: Data, columns: Collection[str], seed: int) -> Splits:
     """The source's splits, each read only when called. `columns` are the names by which to know a header."""
-    import datasets
-
-    if ref.path is None and ref.revision is None:
+    path = ref.path
+    if path is None and ref.revision is None:
         return {"train": partial(_sorted_digits, seed, 0), "test": partial(_sorted_digits, seed, 1)}
-    if ref.path is not None and ref.path.is_file():
-        return {"train": partial(_file_tables, [ref.path], columns)}
-    if ref.path is not None and not any((ref.path / name).exists() for name in ("state.json", "dataset_dict.json")):
-        return {split: partial(_file_tables, files, columns) for split, files in files_by_split(ref.path).items()}
-    with blame(ref.source, OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError):
-        loaded = datasets.load_from_disk(ref.path) if ref.path else _load_from_hub(ref)
-    splits = loaded if isinstance(loaded, dict) else {"train": loaded}
-    return {str(split): partial(_dataset_tables, f"{ref.source} ({split})", rows) for split, rows in splits.items()}
-
-
-def _load_from_hub(ref: DatasetRef) -> Any:
+    if path and path.is_file() and files.is_workbook(path):
+        return _workbook_splits(path, ref.name, columns)
+    if path and not ref.is_saved_dataset:
+        by_split = {"train": [path]} if path.is_file() else files_by_split(path, ref.documents)
+        return {split: partial(_file_tables, paths, columns, ref.documents) for split, paths in by_split.items()}
     import datasets
 
-    builder = datasets.load_dataset_builder(ref.source, ref.name, revision=ref.revision)
-    as_written = {"na_filter": False} if builder.name == "csv" else {}  # or the text "NA" would be a missing value
-    return datasets.load_dataset(ref.source, ref.name, revision=ref.revision, **as_written)
+    errors = (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError)
+
+    def tables(split: str, load: Callable[[], Any]) -> list[Table]:
+        with blame(ref.source, *errors):
+            return [_dataset_table(f"{ref.source} ({split})", load())]
+
+    with blame(ref.source, *errors):
+        if path is None:
+            return {split: partial(tables, split, load) for split, load in hub_splits(ref, data, seed).items()}
+        loaded = datasets.load_from_disk(path)
+    splits = loaded if isinstance(loaded, dict) else {"train": loaded}
+    return {str(split): partial(tables, split, partial(splits.get, split)) for split in splits}
+
+
+def _workbook_splits(path: Path, chosen: str | None, columns: Collection[str]) -> Splits:
+    """Sheets with the names of splits are those splits."""
+    with blame(str(path), OSError):
+        sheets = sheets_in(path, files.header_test(columns))
+        if chosen and chosen not in sheets:
+            raise UserError(unknown("sheet", chosen, sheets))
+    fitting = [chosen] if chosen else [name for name, fits in sheets.items() if fits]
+    by_split: dict[Any, Any] = {split_named(name): name for name in fitting}
+    if chosen or "train" not in by_split or None in by_split or len(by_split) < len(fitting):
+        by_split = {"train": fitting[0] if len(fitting) == 1 else None}  # if there are more, reading it says so
+    others = tuple(f"sheet {name}" for name in sheets if name not in by_split.values())
+    return {split: partial(_sheet_tables, path, sheet, columns, others) for split, sheet in by_split.items()}
+
+
+def _sheet_tables(path: Path, sheet: str | None, columns: Collection[str], others: tuple[str, ...]) -> list[Table]:
+    return [_file_table(path, partial(files.read_rows, path, columns, sheet), others)]
 
 
 def _class_names(features: Mapping[str, Any]) -> dict[str, list[str]]:
@@ -56,41 +87,59 @@ def _class_names(features: Mapping[str, Any]) -> dict[str, list[str]]:
     return {column: feature.names for column, feature in inner.items() if hasattr(feature, "names")}
 
 
-def _dataset_tables(name: str, dataset: Any) -> list[Table]:
+def _dataset_table(name: str, dataset: Any) -> Table:
     def read(mask: np.ndarray) -> Iterator[Record]:
         indices = np.flatnonzero(mask)
         batches = dataset.select(indices).with_format("arrow").iter(1000)
-        for index, row in zip(indices, (row for batch in batches for row in batch.to_pylist()), strict=True):
-            yield f"{name}, row {index + 1}", {column_key(column): value for column, value in row.items()}
+        for index, row in zip(indices, (row for batch in batches for row in files.arrow_rows(batch)), strict=True):
+            yield f"{name}, row {index + 1}", row
 
-    first = next((row for _, row in read(np.arange(len(dataset)) == 0)), {})
-    return [Table(name, len(dataset), first, _class_names(dataset.features), read)]
-
-
-def _file_tables(paths: list[Path], columns: Collection[str]) -> list[Table]:
-    return [_file_table(path, columns) for path in paths]
+    _, first = _survey(read(np.arange(len(dataset)) < 100))
+    return Table(name, len(dataset), first, _class_names(dataset.features), read)
 
 
-def _file_table(path: Path, columns: Collection[str]) -> Table:
-    unit, class_names, size = "line", {}, 0
+def _file_tables(paths: list[Path], columns: Collection[str], documents: bool) -> list[Table]:
+    texts = [path for path in paths if documents and files.is_text(path)]
+    tables = [_documents(texts)] if texts else []
+    for path in sorted(set(paths) - set(texts)):
+        with blame(str(path), OSError):
+            sheets = sheets_in(path, files.header_test(columns)) if files.is_workbook(path) else {}
+        others = tuple(f"sheet {name}" for name, fits in sheets.items() if not fits)
+        tables.append(_file_table(path, partial(files.read_rows, path, columns), others))
+    return tables
+
+
+def _documents(paths: list[Path]) -> Table:
+    def read(mask: np.ndarray) -> Iterator[Record]:
+        return ((str(path), {"text": files.read_document(path)}) for path in compress(paths, mask.tolist()))
+
+    return Table(str(paths[0]), len(paths), {"text": ""}, {}, read)
+
+
+def _survey(rows: Iterator[tuple[Any, dict[str, Any]]]) -> tuple[int, dict[str, Any]]:
+    size = 0
     first: dict[str, Any] = {}
-    for _, row in read_rows(path, columns):
+    for _, row in rows:
         size += 1
         if not all(map(first.get, row)):
             first = first | {column: value for column, value in row.items() if not first.get(column)}
+    return size, first
+
+
+def _file_table(path: Path, rows: Callable[[], files.Rows], passed_over: tuple[str, ...]) -> Table:
+    (size, first), class_names = _survey(rows()), {}
     if path.suffix.lower() == ".parquet":
         from datasets import Features
         from pyarrow import parquet
 
-        unit, class_names = "row", _class_names(Features.from_arrow_schema(parquet.read_schema(path)))
-    elif ".json" in map(str.lower, path.suffixes):
-        unit = "row"
+        class_names = _class_names(Features.from_arrow_schema(parquet.read_schema(path)))
+    unit = "row" if {".parquet", ".json", ".xlsx"} & set(map(str.lower, path.suffixes)) else "line"
 
     def read(mask: np.ndarray) -> Iterator[Record]:
-        for number, row in compress(read_rows(path, columns), mask.tolist()):
+        for number, row in compress(rows(), mask.tolist()):
             yield f"{path}, {unit} {number}", row
 
-    return Table(str(path), size, first, class_names, read)
+    return Table(str(path), size, first, class_names, read, passed_over)
 
 
 def _sorted_digits(seed: int, split: int) -> list[Table]:

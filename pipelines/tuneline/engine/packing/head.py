@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, log_softmax
 
 from tuneline.devices.device import current_device
+from tuneline.models.tokens import without_token_adapter
 from tuneline.objectives.base import IGNORE
 from tuneline.patching import Patch, patch_attrs
 
@@ -35,7 +36,7 @@ class FusedHead:
         None if the model does anything else to them.
         """
         layer = model.get_output_embeddings()
-        if type(layer) is not nn.Linear or layer.out_features < 3:
+        if type(without_token_adapter(layer)) is not nn.Linear or layer.out_features < 3:
             return None
         given = torch.linspace(-60, 60, layer.out_features, device=layer.weight.device)
         given[:2] = given.new_tensor([_TINY, _HUGE])

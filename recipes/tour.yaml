@@ -27,6 +27,11 @@ stages:
     model: *tiny
     data: sample:eng-spa
     train: {<<: *quick, num_train_epochs: 30}
+  clm:
+    kind: clm
+    model: *tiny
+    data: sample:reviews
+    train: *quick
   sft:
     kind: sft
     model: *tiny

@@ -58,6 +58,12 @@ def test_the_cut_keeps_equal_prompts_together_and_every_label_in_train(tmp_path,
     assert len(cut.facts["train"]["labels"]) == 16
 
 
+def test_conversations_that_all_open_alike_can_be_held_out(tmp_path):
+    rows = [{"instruction": f"And {number}?", "output": "Yes", "history": [["Hi", "Hello"]]} for number in range(20)]
+    facts = load("sft", source=write_rows(tmp_path / "rows.jsonl", rows)).facts
+    assert (facts["train"]["rows"], facts["eval"]["rows"]) == (18, 2)
+
+
 def test_rows_that_the_users_splits_share_are_kept_and_counted(tmp_path):
     scored = write_rows(tmp_path / "b.jsonl", labelled(4) + labelled(6, "new"))
     facts = load(source=write_rows(tmp_path / "a.jsonl", labelled(10)), eval_source=scored).facts["eval"]

@@ -3,6 +3,7 @@
 `make models` runs this file, to write the manual's table.
 """
 
+import gc
 import re
 import tempfile
 from pathlib import Path
@@ -87,6 +88,7 @@ def test_the_table_is_of_the_installed_transformers():
 
 
 def write_table():
+    gc.freeze()  # as for the tests
     names = {kind: [] for kind in (PACKED, PADDED, REFUSED, UNTESTED)}
     for model_type in sorted(set(CAUSAL_TYPES) - {"tuneline"}):
         with tempfile.TemporaryDirectory() as folder:

@@ -195,6 +195,7 @@ def attach(model: Any, adapter: ModelRef, **options: Any) -> Any:
         if "config" not in options and (learned := learned_rows(adapter)):
             options["config"] = PeftConfig.from_pretrained(adapter.name, revision=adapter.revision)
             options["config"].trainable_token_indices = None
+            warnings.filterwarnings("ignore", "Found unexpected adapter keys")
             file = safe_open(adapter.file("adapter_model.safetensors"), "pt")
             for path, ids in learned.items():
                 matrix = model.get_submodule(path).weight.data

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_SAME_DIRECTION, _NEARLY_ZERO = 0.97, 0.05
+_SAME_DIRECTION, _NEARLY_ZERO = 0.999, 0.05
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class NewTokens:
     size: int = 0  # the rows that the embeddings need
     added: Mapping[int, list[int]] = field(default_factory=dict)
     doubtful: Mapping[int, list[int]] = field(default_factory=dict)  # these have a row, which may be untrained
-    unless_trained: int | None = None  # the doubtful ones are left alone if this token's row has been trained
+    unless_trained: int | None = None  # an end token that the model does stop at: if its row is trained, all are
 
     def prepare(self, model: Any) -> list[int]:
         """Resize the embeddings and give these tokens their first values. Returns the ids that must be learned."""
@@ -30,7 +30,8 @@ class NewTokens:
         if self.unless_trained is not None and not any(_is_untrained(each, self.unless_trained) for each in matrices):
             doubtful = {}
         for matrix in matrices:
-            untrained = {token: pieces for token, pieces in doubtful.items() if _is_untrained(matrix, token)}
+            unused = doubtful if self.unless_trained is None else {}  # a row that may be in use is never replaced
+            untrained = {token: pieces for token, pieces in unused.items() if _is_untrained(matrix, token)}
             for token, pieces in {**self.added, **untrained}.items():
                 matrix[token] = matrix[pieces].float().mean(0) if pieces else _typical_row(matrix, token)
         return sorted({*self.added, *doubtful})
@@ -39,7 +40,7 @@ class NewTokens:
 def _is_untrained(matrix: Tensor, token: int) -> bool:
     """Tokens that never occur all get the same updates, so their rows end up alike, or decay to nothing."""
     norms = torch.linalg.vector_norm(matrix, dim=1).float()
-    cosines = (matrix @ matrix[token]).float() / (norms * norms[token]).clamp(min=1e-20)
+    cosines = torch.cat([torch.cosine_similarity(part.float(), matrix[token].float()) for part in matrix.split(4096)])
     return bool(norms[token] < _NEARLY_ZERO * norms.median() or (cosines > _SAME_DIRECTION).sum() > 2)
 
 

@@ -63,11 +63,11 @@ def texts_in(row: Row) -> list[str]:
     return found
 
 
-def prompt_of(row: Row) -> str:
-    """What rows must share to count as the same question: the input, or a conversation's first user turn."""
+def prompt_of(row: Row, turns: int | None = 1) -> str:
+    """What rows must share to count as the same question: the input, or so many of a conversation's user turns."""
     first = next(iter(row.values()))
     if isinstance(first, list) and isinstance(first[0], dict):
-        return next((turn["content"] for turn in first if turn["role"] == "user"), "").strip()
+        return "\n".join([turn["content"] for turn in first if turn["role"] == "user"][:turns]).strip()
     return "\n".join(texts_in(row)[: 2 if "text_pair" in row else 1]).strip()
 
 

@@ -20,8 +20,8 @@ from tuneline.recipe.sections import Data, as_list
 HELD_OUT_SHARE, _HELD_OUT_MOST = 0.1, 1000
 
 
-def prompt_hash(row: Row) -> int:
-    return int.from_bytes(blake2b(prompt_of(row).encode(), digest_size=8).digest(), signed=True)
+def prompt_hash(row: Row, turns: int | None = 1) -> int:
+    return int.from_bytes(blake2b(prompt_of(row, turns).encode(), digest_size=8).digest(), signed=True)
 
 
 def labels_of(row: Row) -> list[str]:
@@ -118,7 +118,9 @@ def choose(formats: Sequence[RowFormat], source: DataRefs, seed: int, wanted: tu
     if pools or train is None:
         pool = _Pool([part for pool in pools for part in pool.parts], [name for pool in pools for name in pool.splits])
         return chosen | {"eval": Sample(pool, pool.shuffled(seed)[: data.eval_limit])}
-    order, held_out = _cut(train, train.shuffled(seed), data)
+    order, held_out = _cut(train, train.shuffled(seed), data, turns=1)
+    if not len(held_out):  # as when all conversations open alike
+        order, held_out = _cut(train, train.shuffled(seed), data, turns=None)
     return {"train": Sample(train, order[: data.limit]), "eval": Sample(train, held_out)}
 
 
@@ -151,7 +153,7 @@ def _test_splits(splits: Splits, data: Data, whole: bool) -> list[str]:
     return [data.eval_split] if data.eval_split else found or list(splits)[:whole]
 
 
-def _cut(pool: _Pool, order: np.ndarray, data: Data) -> tuple[np.ndarray, np.ndarray]:
+def _cut(pool: _Pool, order: np.ndarray, data: Data, turns: int | None) -> tuple[np.ndarray, np.ndarray]:
     """Hold out the first prompts of a shuffled order, each with all its rows. No label leaves train altogether."""
     wanted = max(1, min(data.eval_limit or _HELD_OUT_MOST, round(len(order) * HELD_OUT_SHARE)))
     order = order[: None if data.limit is None else 2 * (data.limit + wanted)]
@@ -160,7 +162,7 @@ def _cut(pool: _Pool, order: np.ndarray, data: Data) -> tuple[np.ndarray, np.nda
     last_with: dict[str, int] = {}
     for at, (_, row) in zip(position, pool.read(order), strict=True):
         if not isinstance(row, Dropped):
-            prompts[at], usable[at] = prompt_hash(row), True
+            prompts[at], usable[at] = prompt_hash(row, turns), True
             last_with |= {label: max(at, last_with.get(label, 0)) for label in labels_of(row)}
     if not usable.any():
         return order, order[:0]

@@ -14,11 +14,12 @@ FAMILIES = """
     llama mistral qwen2 qwen3 qwen3_moe qwen3_5_text qwen3_5 qwen3_next gemma2 gemma3_text gemma3 gemma4_text gemma4
     gpt_oss mixtral lfm2 falcon_h1 granitemoehybrid phi3 olmo olmo3 smollm3
 """.split()  # noqa: SIM905
+QUICK, SLOW = ("llama", "qwen3_5", "qwen3_moe", "gemma4_text", "gpt_oss", "phi3"), pytest.mark.slow
 IDS = torch.arange(5, 25)[None]
 
 
 @pytest.mark.parametrize("lora", [None, LORA], ids=["full", "lora"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [name if name in QUICK else pytest.param(name, marks=SLOW) for name in FAMILIES])
 def test_the_chain_is_packed_and_exact(tmp_path, monkeypatch, family, lora):
     auto, scorers = save_twin(family, tmp_path / "base"), check_each_training(monkeypatch)
     monkeypatch.setattr(chatting, "_REPLY_TOKENS", 2)

@@ -10,7 +10,7 @@ import torch
 import tuneline
 from support import at_step, quick, sample, saved_weights, write_recipe, write_rows
 from tuneline import UserError, integrity
-from tuneline.data.sources import tables
+from tuneline.data.sources import files
 from tuneline.errors import Interrupted
 from tuneline.recipe import documents
 from tuneline.stages.trained import TrainedStage
@@ -108,7 +108,7 @@ def test_a_damaged_cache_is_rebuilt(tmp_path, runs, monkeypatch, damage):
 @pytest.mark.parametrize("undone", [False, True])
 def test_data_that_is_edited_while_it_is_read_is_not_cached_under_the_old_hash(tmp_path, tiny, undone):
     rows, path = sample("instructions", 30 + undone), tmp_path / "rows.jsonl"
-    recipe, read = write_recipe(tmp_path, only=quick("sft", tiny("gpt2"), write_rows(path, rows))), tables.read_rows
+    recipe, read = write_recipe(tmp_path, only=quick("sft", tiny("gpt2"), write_rows(path, rows))), files.read_rows
 
     def edited(*given):
         write_rows(path, rows[:15])
@@ -119,7 +119,7 @@ def test_data_that_is_edited_while_it_is_read_is_not_cached_under_the_old_hash(t
         pytest.MonkeyPatch.context() as patch,
         pytest.raises(UserError, match=r"rows\.jsonl was changed after the run"),
     ):
-        patch.setattr(tables, "read_rows", edited)
+        patch.setattr(files, "read_rows", edited)
         tuneline.plan(recipe)
     write_rows(path, rows)
     assert sum(split["rows"] for split in tuneline.plan(recipe)["stages"]["only"]["data"].values()) == len(rows)

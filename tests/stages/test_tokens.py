@@ -40,6 +40,13 @@ def test_new_tokens_go_through_the_whole_chain(tmp_path, tiny, monkeypatch, tied
         assert tuneline.chat(run.model(name)).say("What makes a good morning?") == "<stamp> Tea."
 
 
+def test_a_quantized_base_learns_new_tokens(tmp_path, tiny):
+    base, data = tiny("llama", hidden_size=64), both_sides(tmp_path, STAMPED)
+    sft = quick("sft", base, data, 30, chat_template="chatml", added_tokens=["<stamp>"], lora=LORA, quantization="4bit")
+    run = tuneline.run(write_recipe(tmp_path, sft=sft, merge={"kind": "merge", "model": "stage:sft"}), tmp_path / "run")
+    assert tuneline.chat(run.model("merge")).say("What makes a good morning?") == "<stamp> Tea."
+
+
 @pytest.mark.parametrize("engine", ["packed", "trl"])
 def test_a_token_that_only_the_tokenizer_has_is_learned(tmp_path, tiny, engine):
     transformers.AutoModelForCausalLM.from_pretrained(tiny("gpt2")).save_pretrained(tmp_path / "base")

@@ -38,7 +38,7 @@ class ChatStage(TrainedStage):
         if self.spec.chat_template_kwargs:
             settings[OPTIONS] = settings.get(OPTIONS, {}) | self.spec.chat_template_kwargs
         self.chat = ChatFormat(self.tokenizer, lambda: self.today)
-        self.strings: Strings = "with system" if settings.get(UNTRAINED) else "turns"
+        self.strings: Strings = "with system" if self.chat.is_untrained else "turns"
         if self.spec.chat_template == "none":
             self.strings = "unchanged"
         if self.rows.facts["train"]["conversations"]:

@@ -56,6 +56,11 @@ class ChatFormat:
         self.turns = Turns(self.template)
 
     @property
+    def is_untrained(self) -> bool:
+        """Whether the template was given for want of another, and no stage has trained on it."""
+        return bool(self.tokenizer.init_kwargs.get(UNTRAINED)) and self.template.source.endswith(HUMAN_ASSISTANT)
+
+    @property
     def turn_marks(self) -> list[str]:
         """The words with which a model that misses its end token goes on to speak for someone else."""
         return ["\nHuman:", "\nAssistant:"] if "Human:" in self._trial else []
@@ -63,7 +68,10 @@ class ChatFormat:
     @cached_property
     def _trial(self) -> str:
         """What the template writes around the messages."""
-        return self.template.render([QUESTION, ANSWER, QUESTION], {}, True)
+        try:
+            return self.template.render([QUESTION, ANSWER, QUESTION], {}, True)
+        except Dropped:
+            return ""
 
     @cached_property
     def template_tokens(self) -> list[str]:
@@ -113,12 +121,12 @@ class ChatFormat:
         gap = self._gap if text and not text.startswith((" ", *self.turns.marks)) else ""
         return gap + text.removeprefix(self.bos)
 
-    def completion(self, prompt: str, completion: str) -> str:
-        """The text that follows a plain prompt, up to and including the token that ends it."""
+    def completion(self, prompt: str, completion: str, is_turn: bool) -> str:
+        """The text that follows a plain prompt, up to the token that ends it. A turn ends as the template's do."""
         completion = completion if prompt else self._after_bos(completion)
         if completion.rstrip().endswith(self.turns.end_tokens):
             return completion.rstrip()
-        return completion + (self.turns.end if self.has_marks(prompt) else self.eos)
+        return completion + (self.turns.end if is_turn else self.eos)
 
     def reply(self, context: list[Message], reply: Message, options: Options, prompt: str) -> str:
         """The same after `prompt`, which is the rendered `context`."""

@@ -30,6 +30,7 @@ class _Draft:
     replies: Sequence[str | Message]
     options: Options
     weight: float
+    is_written_out: bool = False  # a plain prompt that has the template's marks
 
     @property
     def messages(self) -> list[Message]:
@@ -41,7 +42,8 @@ class _Draft:
     def texts(self, chat: ChatFormat, shed: int) -> list[tuple[str, str]]:
         """Each prompt and reply, without that many of the oldest questions."""
         if isinstance(self.prompt, str):
-            return [(chat.prompt(self.prompt), chat.completion(self.prompt, str(reply))) for reply in self.replies]
+            completions = (chat.completion(self.prompt, str(reply), self.is_written_out) for reply in self.replies)
+            return [(chat.prompt(self.prompt), completion) for completion in completions]
         kept = self.from_question(shed)
         if not self.replies:
             return exchange_texts(chat, kept, self.options)
@@ -77,7 +79,7 @@ def _draft(row: Row, columns: Sequence[str], chat: ChatFormat, strings: Strings,
             is_turn = strings == "turns" or (strings == "with system" and "system" in row)
             if not (prompt and is_turn) or chat.has_marks(prompt):
                 whole = f"{system}\n\n{prompt}" if system.strip() and system.strip() not in prompt else prompt
-                return _Draft(whole, replies, {}, row.get("weight", 1))
+                return _Draft(whole, replies, {}, row.get("weight", 1), bool(prompt and is_turn))
             prompt = [turn("system", system)] * bool(system.strip()) + [turn("user", prompt)]
             replies = [re.sub(r"\A (?! )", "", reply) for reply in replies]  # the space that joined it to its prompt
         turns = [each | {"content": chat.without_ends(each["content"])} for each in [*prompt, *map(_as_reply, replies)]]

@@ -10,7 +10,8 @@ from unicodedata import normalize
 from tuneline.errors import UserError
 
 # With a leading zero it is a code, and no number: `01` stays apart from `1`.
-_NUMBER = re.compile(r"[-+−]?((0|[1-9][0-9]{0,20})(\.[0-9]{0,20}|,00?)?|\.[0-9]{1,20})([eE][-+]?[0-9]{1,2})?")
+_NUMBER = re.compile(r"[-+−]?((0|[1-9][0-9]{0,20})(\.[0-9]{0,20}|,[0-9]{1,2})?|\.[0-9]{1,20})([eE][-+]?[0-9]{1,2})?")
+_FULL_WIDTH = str.maketrans("０１２３４５６７８９．－", "0123456789.-")
 _VERDICTS = {
     **dict.fromkeys(("true", "1", "yes", "good", "up", "thumbs_up", "👍"), True),
     **dict.fromkeys(("false", "0", "-1", "no", "bad", "down", "thumbs_down", "👎"), False),
@@ -44,8 +45,8 @@ def text(value: Any, required: str | None = None) -> str:
 def spelling(value: Any) -> str:
     """One for each value, whichever program wrote it: `1`, `1.0` and `+1` are `1`, and `TRUE` is `true`."""
     string = text(value).strip()
-    if _NUMBER.fullmatch(string):
-        return f"{Decimal(string.replace(',', '.').replace('−', '-')).normalize() + 0:f}"
+    if _NUMBER.fullmatch(digits := string.translate(_FULL_WIDTH)):
+        return f"{Decimal(digits.replace(',', '.').replace('−', '-')).normalize() + 0:f}"
     return string.lower() if string.lower() in ("true", "false") else string
 
 

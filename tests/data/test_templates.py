@@ -1,5 +1,6 @@
 """With every released template, a reply is trained on as the model would write it, after its prompt at inference."""
 
+import json
 import random
 import re
 
@@ -8,6 +9,7 @@ import pytest
 from templates import ORIGINALS, SPECIAL, WEATHER, assistant, call, replies_in, tokenizer_with, user
 from tuneline import UserError
 from tuneline.data.encoding import exchanges
+from tuneline.data.encoding.builtin_templates import CHATML, HUMAN_ASSISTANT
 from tuneline.data.encoding.chat import ChatFormat
 from tuneline.data.encoding.replies import encode_alternatives, encode_replies
 from tuneline.data.formats.cells import Dropped
@@ -180,3 +182,22 @@ def test_a_pair_of_calls_shares_its_prompt():
     (prompt, chosen), (other, rejected) = replies_in(result.examples, chat.tokenizer)
     assert prompt == other and "window" in chat.tokenizer.decode(prompt) and rejected == "No.<|im_end|>"
     assert chosen == '<tool_call>\n{"name": "get_weather", "arguments": {"city": "Oslo"}}\n</tool_call><|im_end|>'
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        (
+            CHATML,
+            "<|im_start|>system\nBe\n\n{0}<|im_end|>\n<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n{1}<|im_end|>\n",
+        ),
+        (HUMAN_ASSISTANT, "{0}\n\nBe\n\nHuman: Hi\n\nAssistant: {1}</s>"),
+    ],
+    ids=["chatml", "hh-rlhf"],
+)
+def test_our_own_templates_write_tools_and_calls(source, expected):
+    turns = [{"role": "system", "content": "Be"}, user("Hi"), assistant("So", tool_calls=[call("Oslo")] * 2)]
+    text = tokenizer_with("llama3").apply_chat_template(turns, [WEATHER], chat_template=source, tokenize=False)
+    listed = 'You may call these tools, each as <tool_call>{"name": ..., "arguments": ...}</tool_call>:\n<tools>\n'
+    calls = f"\n<tool_call>{json.dumps(call('Oslo')['function'])}</tool_call>" * 2
+    assert text == expected.format(f"{listed}{json.dumps(WEATHER)}\n</tools>", "So" + calls)

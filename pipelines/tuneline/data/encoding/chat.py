@@ -142,8 +142,11 @@ class ChatFormat:
         distinct = list({piece: None for row in pieces for exchange in row for text in exchange for piece in text})
         known = dict(zip(distinct, tokenize(self.tokenizer, distinct), strict=True))
 
+        def joined(text: list[str]) -> list[int]:
+            return known[text[0]] if len(text) == 1 else list(chain.from_iterable(map(known.__getitem__, text)))
+
         def exchange(reply: str, texts: list[list[str]]) -> Exchange:
-            prompt, whole = (list(chain.from_iterable(map(known.__getitem__, text))) for text in texts)
+            prompt, whole = map(joined, texts)
             return prompt, whole[len(prompt) :] if whole[: len(prompt)] == prompt else self._continuation(reply)
 
         return [

@@ -99,6 +99,9 @@ class _Tree:
 
 def as_trees(exchanges: Sequence[Exchange], weights: Sequence[float], most_tokens: int) -> list[Example]:
     """A single path as long as each prompt continues the last reply. A tree that would pass `most_tokens` is split."""
+    if len(exchanges) == 1:
+        ((prompt, reply),), (weight,) = exchanges, weights
+        return [Example.path(prompt + reply, weight * (np.arange(len(prompt) + len(reply)) >= max(len(prompt), 1)))]
     trees = [_Tree()]
     for (prompt, reply), weight in zip(exchanges, weights, strict=True):
         ids = np.array(prompt + reply)

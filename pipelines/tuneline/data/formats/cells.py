@@ -12,6 +12,7 @@ from tuneline.errors import UserError
 # With a leading zero it is a code, and no number: `01` stays apart from `1`.
 _NUMBER = re.compile(r"[-+−]?((0|[1-9][0-9]{0,20})(\.[0-9]{0,20}|,[0-9]{1,2})?|\.[0-9]{1,20})([eE][-+]?[0-9]{1,2})?")
 _FULL_WIDTH = str.maketrans("０１２３４５６７８９．－", "0123456789.-")
+_BLANKS: tuple[Any, ...] = ("", [], {}, "[]", "{}")
 _VERDICTS = {
     **dict.fromkeys(("true", "1", "yes", "good", "up", "thumbs_up", "👍"), True),
     **dict.fromkeys(("false", "0", "-1", "no", "bad", "down", "thumbs_down", "👎"), False),
@@ -28,12 +29,12 @@ def column_key(name: str) -> str:
 
 
 def is_blank(value: Any) -> bool:
-    return value is None or value != value or value in ("", [], {}, "[]", "{}")
+    return value is None or value != value or value in _BLANKS
 
 
 def text(value: Any, required: str | None = None) -> str:
     """The cell in NFC. A blank one drops its row if `required` says what it was meant to be."""
-    if isinstance(value, list | dict | bytes):
+    if isinstance(value, (list, dict, bytes)):
         hint = "; a dotted name in `columns` reaches into it" * isinstance(value, dict)
         raise UserError(f"expected text, found a {type(value).__name__}{hint}")
     string = "" if value is None or value != value else normalize("NFC", str(value))

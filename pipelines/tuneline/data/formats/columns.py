@@ -83,6 +83,8 @@ def _reach(row: Row, name: str) -> Any:
 
 def cell(row: Row, names: Sequence[str]) -> Any:
     """The texts of several columns are joined, with a blank line between."""
+    if len(names) == 1 and names[0] in row:
+        return row[names[0]]
     values = [None if (value := _reach(row, name)) is _ABSENT else value for name in names]
     return values[0] if len(values) == 1 else "\n\n".join(filter(str.strip, map(cells.text, values)))
 
@@ -126,6 +128,7 @@ class Converter:
         labelled = self.columns.get("label") or self.columns.get("tags") or [""]
         self.class_names = class_names.get(labelled[0], [])
         self.unused = dict.fromkeys(_left_over(first, [name for names in self.columns.values() for name in names]))
+        self._message_roles = [role for role in self.columns if role in _MESSAGE_ROLES]
         self._minus_one_is_missing = cache(self._has_other_labels)
 
     def __call__(self, stored: Row) -> Row:
@@ -133,7 +136,7 @@ class Converter:
         row = self.form.convert(given | {"class_names": self.class_names})
         if row.get("label") == "-1" and self._minus_one_is_missing():
             raise Dropped("empty label")
-        for role in given.keys() & _MESSAGE_ROLES:
+        for role in self._message_roles:
             if given[role] and messages.holds_messages(given[role]):
                 fields = messages.unused_fields(given[role])
                 self.unused |= {f"{self.columns[role][0]}.{name}": None for name in fields}

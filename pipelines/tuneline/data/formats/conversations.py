@@ -118,6 +118,8 @@ def _plain_context(row: Row) -> Row:
 
 def _context(row: Row) -> Row:
     """What the row's other columns add to its meaning."""
+    if row.keys().isdisjoint(CONTEXT_ROLES):
+        return {}
     if not is_blank(row.get("image")):
         raise Dropped(messages.NOT_TEXT)
     if not is_blank(mask := row.get("mask")) and str(mask).lower() not in ("user", "human"):  # who are never trained on

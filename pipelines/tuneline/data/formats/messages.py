@@ -31,6 +31,7 @@ _READ = {
     "assistant": (*_THOUGHTS, *_WEIGHTS, "masked", "tool_calls", "function_call", "refusal"),
     "tool": ("name", "tool_call_id"),
 }
+_AS_JSON = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']|\{\s*"(role|from)"\s*:""")
 _TURN = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
 
 
@@ -41,7 +42,7 @@ def turn(role: str, content: str) -> Message:
 def holds_messages(value: Any) -> bool:
     """A list of them, a lone one, or either as JSON text."""
     if isinstance(value, str):
-        return bool(re.match(r"""\[\s*\{\s*["'](role|content|from|value)["']|\{\s*"(role|from)"\s*:""", value))
+        return bool(_AS_JSON.match(value))
     turns = value if isinstance(value, list) else [value]
     return all(isinstance(each, dict) and {"role", "from"} & each.keys() for each in turns)
 
@@ -200,6 +201,8 @@ def _function(schema: Any) -> dict[str, Any]:
 
 def texts_of(message: Message) -> list[str]:
     """Its thought, its content and its calls."""
+    if len(message) == 2:
+        return [message["content"]]
     calls = [_json(call["function"]) for call in message.get("tool_calls", ())]
     return [*filter(None, [message.get("reasoning_content")]), message["content"], *calls]
 

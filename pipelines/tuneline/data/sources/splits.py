@@ -20,6 +20,7 @@ from tuneline.errors import UserError
 
 SPLITS = ("train", "eval")
 _HELD_OUT_CHARACTERS = 500_000
+_ENCODER = json.JSONEncoder(default=str)  # a date among a call's arguments, from Parquet
 _MOST_NAMED = 100  # of the things that were not used
 
 
@@ -104,7 +105,7 @@ class _Writer:
                 raise UserError(f"{where}: the label '{label}' differs only in case from '{first}' ({there})")
         self.prompts.append(prompt_hash(row))
         self.conversations |= "messages" in row or "system" in row or isinstance(row.get("prompt"), list)
-        self.file.write(json.dumps(row, default=str) + "\n")
+        self.file.write(_ENCODER.encode(row) + "\n")
 
     def facts(self) -> dict[str, Any]:
         counts = {"rows": len(self.prompts) + self.dropped.total(), "dropped": self.dropped, "labels": self.labels}

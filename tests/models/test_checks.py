@@ -116,7 +116,7 @@ def test_a_kernel_gets_the_boundaries_only_if_it_keeps_them(tmp_path, monkeypatc
             np.testing.assert_allclose(actual, torch.cat(completion_log_probs(model, example)), atol=1e-5)
 
 
-def test_without_kernels_recurrent_layers_run_on_padded_paths(tmp_path):
+def test_a_hybrid_is_packed_but_decodes_through_generate(tmp_path):
     packed = Scorer.checked(twin("qwen3_5_text", tmp_path), "causal", "fp32").packed
     assert recurrent.recurrent_layers(packed.inner) and not packed.decodes
 

@@ -78,6 +78,8 @@ def test_a_system_column_beside_strings_is_in_the_prompt(tmp_path, tiny):
     rows = [{"system": "Be brief.", "question": "Rain?", "chosen": "Yes.", "rejected": "No."}]
     stage = quick("dpo", tiny("gpt2"), both_sides(tmp_path, rows) | {"columns": {"prompt": "question"}})
     assert shown(plan_of(tmp_path, dpo=stage), "dpo") == "Be brief.\n\nHuman: Rain?\n\nAssistant: Yes.</s>"
+    run = tuneline.run(write_recipe(tmp_path, dpo=stage), tmp_path / "run")
+    assert tuneline.evaluate(run.model("dpo"), "dpo", stage["data"]["source"]) == run.metrics["dpo"]["after"]
 
 
 def test_a_template_from_a_file_or_another_model_counts_by_its_contents(tmp_path, tiny):
@@ -97,6 +99,7 @@ def test_a_template_from_a_file_or_another_model_counts_by_its_contents(tmp_path
 
 def test_calls_that_the_template_cannot_write_are_refused_or_with_none_dropped(tmp_path, tiny):
     rows = [*CHAT, {"messages": [user("Rain?"), assistant("", tool_calls=[call("Oslo")])], "tools": [WEATHER]}]
+    (tmp_path / "chatml").mkdir()  # which the keyword does not mean
     stage = quick("sft", templated(tiny, tmp_path, "smollm3"), both_sides(tmp_path, rows))
     with pytest.raises(UserError, match="cannot write tool calls, which the data has"):
         plan_of(tmp_path, sft=stage)

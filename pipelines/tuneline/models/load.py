@@ -29,7 +29,9 @@ from tuneline.models.tokens import resize
 
 EARLIER = "earlier"  # peft's name for an adapter that was loaded, beside the "default" one that is trained
 TOKEN_IDS, TOKEN_ROWS = "trainable_token_indices", ".token_adapter.trainable_tokens_delta"  # in its settings and file
-_WHOLE_EMBEDDINGS = re.compile(r"\.(embed_tokens|wte|word_embeddings|embed_in|shared|lm_head)(\.\w+)*\.weight$")
+_WHOLE_EMBEDDINGS = re.compile(
+    r"\.(embed_tokens|wte|word_embeddings|embed_in|embed_out|shared|lm_head)(\.token_adapter)?(\.base_layer)?\.weight$"
+)
 _ADAPTED_TOKENS = ("eos_token_id", "pad_token_id", "decoder_start_token_id", "forced_bos_token_id")
 _PURPOSES = {
     "causal": "continuing text",
@@ -132,7 +134,7 @@ def load_weights(
 def rows_of_adapter(adapter: ModelRef, base_rows: int) -> int:
     """How many tokens it needs its base to have. One that was trained with added tokens holds their rows."""
     shapes = adapter_shapes(adapter)
-    whole = [shape[0] for name, shape in shapes.items() if _WHOLE_EMBEDDINGS.search(name) and "lora_" not in name]
+    whole = [shape[0] for name, shape in shapes.items() if _WHOLE_EMBEDDINGS.search(name)]
     listed = adapter.read(ADAPTER_CONFIG).get(TOKEN_IDS) or []
     ids = [token for tokens in listed.values() for token in tokens] if isinstance(listed, dict) else listed
     if not whole and max(ids, default=0) >= base_rows:

@@ -9,8 +9,8 @@ from tuneline import storage
 from tuneline.data.sources.refs import require
 from tuneline.errors import UserError, blame
 from tuneline.models.locate import ModelRef, pin_model
+from tuneline.recipe.schema import TEMPLATE_KEYWORDS
 
-KEYWORDS = ("auto", "chatml", "none")
 _LOOKS_SPECIAL = re.compile(r"<\|[^<>\s]+?>|<[^<>\s|]+\|>|<｜[^<>]+?｜>|<(?:start|end)_of_turn>")
 
 
@@ -27,7 +27,7 @@ class TemplateRef:
     @classmethod
     def of(cls, spec: Any) -> "TemplateRef | None":
         """None unless the stage names one."""
-        if (name := getattr(spec, "chat_template", "auto")) in KEYWORDS:
+        if (name := getattr(spec, "chat_template", "auto")) in TEMPLATE_KEYWORDS:
             return None
         with blame("chat_template", OSError, UnicodeDecodeError):
             if (path := Path(name)).is_absolute() and not path.is_dir():

@@ -58,11 +58,12 @@ def embedding_modules(model: Any) -> dict[str, Any]:
 
 def resize(model: Any, rows: int) -> None:
     """Only ever up. New rows are zero, so that a base comes out the same whenever it is loaded."""
-    if rows > (before := len(model.get_input_embeddings().weight)):
+    if rows > len(model.get_input_embeddings().weight):
+        shapes = {name: weight.shape for name, weight in model.named_parameters(remove_duplicate=False)}
         model.resize_token_embeddings(rows, mean_resizing=False)
-        for weight in model.parameters():
-            if len(weight.shape) > 1 and len(weight) == rows:
-                weight.data[before:] = 0
+        for name, weight in model.named_parameters():
+            if weight.shape != shapes[name]:
+                weight.data[shapes[name][0] :] = 0
 
 
 def without_token_adapter(module: Any) -> Any:

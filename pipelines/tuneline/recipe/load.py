@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 from tuneline.errors import UserError, blame, unknown
 from tuneline.recipe import documents
 from tuneline.recipe.bundled import bundled
-from tuneline.recipe.schema import KINDS, Recipe
+from tuneline.recipe.schema import KINDS, TEMPLATE_KEYWORDS, Recipe
 
 SectionT = TypeVar("SectionT", bound=BaseModel)
 _PLACES = ("model", "tokenizer", "data", "source", "eval_source", "chat_template")  # the keys that may lead to a path
@@ -70,10 +70,14 @@ def anchor(place: str | Path, folder: Path) -> str:
 def map_places(value: Any, change: Callable[[str], str]) -> Any:
     """A stage, or a part of one, with `change` applied to each name of a model or a source."""
     if isinstance(value, dict):
-        return {key: map_places(item, change) if key in _PLACES else item for key, item in value.items()}
+        return {key: map_places(item, change) if _is_place(key, item) else item for key, item in value.items()}
     if isinstance(value, list):
         return [map_places(item, change) for item in value]
     return change(value) if isinstance(value, str) and value else value
+
+
+def _is_place(key: str, value: Any) -> bool:
+    return key in _PLACES and not (key == "chat_template" and value in TEMPLATE_KEYWORDS)
 
 
 def _anchored(value: Any, folder: Path) -> Any:
@@ -93,7 +97,7 @@ def _overridden(document: dict[str, Any], override: str) -> dict[str, Any]:
         path = path[1:]
     if not isinstance(stages, dict) or not path or path[0] not in stages:
         raise UserError(unknown("stage", path[0] if path else "", stages if isinstance(stages, dict) else ()))
-    if all(part in _PLACES or part.isdigit() for part in path[1:]):
+    if all(_is_place(part, value) or part.isdigit() for part in path[1:]):
         value = _anchored(value, Path.cwd())
     return document | {"stages": _replaced(stages, path, value)}
 

@@ -20,6 +20,7 @@ Model = Annotated[
     Discriminator(lambda model: "(fresh)" if isinstance(model, dict | FromScratch) else "(name)"),
 ]
 STAGE_PREFIX = "stage:"
+TEMPLATE_KEYWORDS = ("auto", "chatml", "none")
 
 
 class Trained(Section):

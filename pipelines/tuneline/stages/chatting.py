@@ -46,11 +46,14 @@ class ChatStage(TrainedStage):
 
     def tokens_to_add(self) -> dict[str, bool]:
         """Marks that the model's own template has as plain text stay so."""
-        template, own = self.job.template, str(self.tokenizer.chat_template)
-        needed = (
-            template.tokens if template else dict.fromkeys(CHATML_TOKENS * (self.spec.chat_template == "chatml"), True)
-        )
-        named = {token: bool(template) and token in str(template and template.text) for token in self.spec.added_tokens}
+        own = str(self.tokenizer.chat_template)
+        if self.job.template:
+            source, needed = str(self.job.template.text), self.job.template.tokens
+        elif self.spec.chat_template == "chatml":
+            source, needed = CHATML, dict.fromkeys(CHATML_TOKENS, True)
+        else:
+            source, needed = own, {}
+        named = {token: token in source for token in self.spec.added_tokens}
         return named | {token: special for token, special in needed.items() if token not in own}
 
     def new_tokens(self) -> NewTokens:
@@ -76,10 +79,10 @@ class ChatStage(TrainedStage):
         return {"chat_template_date": self.today.isoformat()} if self.chat.template.has_date else {}
 
     def scoring_settings(self) -> dict[str, Any]:
-        """The saved tokenizer has the template."""
-        return (
-            super().scoring_settings() | self._date | {"chat_template": "auto" if self.strings == "turns" else "none"}
-        )
+        """The saved tokenizer has the template, which this stage may have been the first to train on."""
+        were_plain = self.strings == "with system" and self.rows.facts["eval"]["plain_prompts"]
+        template = "none" if were_plain or self.strings == "unchanged" else "auto"
+        return super().scoring_settings() | self._date | {"chat_template": template}
 
     def run(self, paths: Paths) -> dict[str, Any]:
         """A stage that is resumed on another day keeps the date that it began with."""

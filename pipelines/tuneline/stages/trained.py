@@ -76,12 +76,10 @@ class TrainedStage(Stage):
     def _embedded_ids(self) -> int:
         """How many ids the starting model has an embedding for. An adapter may bring more of its own."""
         pending, model_ref = self.job.pending, self.job.model_ref
+        if isinstance(pending, TrainedStage):
+            return max(pending.embedded, pending.factory.tokens.size)
         if model_ref is None or isinstance(self.spec.model, FromScratch):
-            return (
-                max(pending.embedded, pending.factory.tokens.size)
-                if isinstance(pending, TrainedStage)
-                else len(self.tokenizer)
-            )
+            return len(self.tokenizer)
         config = self.config.get_text_config()
         own = rows_of_adapter(model_ref, config.vocab_size) if model_ref.base() else 0
         return max(own, config.vocab_size, getattr(config, "decoder_vocab_size", None) or 0)

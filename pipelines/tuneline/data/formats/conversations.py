@@ -107,7 +107,9 @@ def _history(value: Any) -> list[Message]:
     if messages.holds_messages(value := cells.unpacked(value)):
         return messages.messages(value)
     if not isinstance(value, list) or not all(isinstance(each, list) and len(each) == 2 for each in value):
-        raise UserError("`history` must hold messages, or [question, answer] pairs")
+        raise UserError(
+            "`history` must hold messages, or [question, answer] pairs; `columns: {history: null}` ignores it"
+        )
     return [turn(role, text(said)) for each in value for role, said in zip(("user", "assistant"), each, strict=True)]
 
 

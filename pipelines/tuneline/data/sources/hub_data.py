@@ -13,6 +13,7 @@ from tuneline.data.sources.refs import DatasetRef
 from tuneline.recipe.sections import Data
 
 LARGE = 512 * 2**20  # bytes
+_BATCH_ROWS = 20_000  # that are held as Python objects
 _FILES, _PARTS = 16, 4  # of a split, and of each of those files
 _LEAST_ROWS, _SPARE = 2000, 2  # so that rows can be held out, and the sample is not just the first of each part
 
@@ -38,8 +39,10 @@ def hub_splits(ref: DatasetRef, data: Data, seed: int) -> dict[str, Callable[[],
         count = max(_SPARE * most, _LEAST_ROWS) if is_streamed(files.get(split, ())) else None
 
         def fill(folder: Path) -> None:
-            rows = stream if count is None else _spread(stream, count, np.random.default_rng(seed))
-            datasets.Dataset.from_list(list(rows), stream.features).save_to_disk(folder / "rows")
+            rows = iter(stream) if count is None else _spread(stream, count, np.random.default_rng(seed))
+            batches = iter(lambda: list(islice(rows, _BATCH_ROWS)), [])
+            tables = [datasets.Dataset.from_list(batch, stream.features) for batch in batches]
+            datasets.concatenate_datasets(tables).save_to_disk(folder / "rows")
 
         stream = stream.decode(False) if stream.features else stream  # pictures stay bytes
         return datasets.load_from_disk(storage.cached("hub", [ref.digest, ref.name, split, count, seed], fill) / "rows")

@@ -93,6 +93,7 @@ class _Writer:
     spellings: dict[str, tuple[str, str]] = field(default_factory=dict)
     unused: dict[str, None] = field(default_factory=dict)
     conversations: bool = False
+    plain_prompts: bool = False
 
     def add(self, where: str, row: Row | Dropped) -> None:
         if isinstance(row, Dropped):
@@ -104,12 +105,15 @@ class _Writer:
             if first != label:
                 raise UserError(f"{where}: the label '{label}' differs only in case from '{first}' ({there})")
         self.prompts.append(prompt_hash(row))
-        self.conversations |= "messages" in row or "system" in row or isinstance(row.get("prompt"), list)
+        is_plain = isinstance(row.get("prompt"), str) and "system" not in row
+        self.plain_prompts |= is_plain
+        self.conversations |= "messages" in row or ("prompt" in row and not is_plain)
         self.file.write(_ENCODER.encode(row) + "\n")
 
     def facts(self) -> dict[str, Any]:
         counts = {"rows": len(self.prompts) + self.dropped.total(), "dropped": self.dropped, "labels": self.labels}
-        return counts | {"unused": list(self.unused), "conversations": self.conversations}
+        forms = {"conversations": self.conversations, "plain_prompts": self.plain_prompts}
+        return counts | forms | {"unused": list(self.unused)}
 
 
 def _write(chosen: dict[str, Sample], source: DataRefs, writers: dict[str, _Writer]) -> None:

@@ -98,7 +98,7 @@ def turns(recipe, setting, figures):
 def race(recipe, *settings):
     """Taking turns step by step, the contenders meet the same changes in a shared machine's speed."""
     results = [{} for _ in settings]
-    list(zip_longest(*map(partial(turns, recipe), settings, results)))
+    list(zip_longest(*map(partial(turns, recipe), settings, results, strict=True)))
     return results
 
 

@@ -9,6 +9,7 @@ from datetime import timedelta
 
 from rich.console import Console
 from rich.text import Text
+lazy from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _SECONDS_BETWEEN_LINES = 20  # where there is no terminal to redraw, as in a log file
@@ -37,8 +38,6 @@ def warn(message: str) -> None:
 @contextmanager
 def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
     """Yield `advance(amount, detail="")`, which moves a bar that shows the time left."""
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-
     columns = [TextColumn("{task.description}", markup=False), BarColumn(24), MofNCompleteColumn()]
     columns += [TextColumn("{task.fields[detail]}", markup=False), TimeRemainingColumn()]
     shown = stderr.is_terminal and total > 1  # over a single prompt, it would erase the text as that is streamed

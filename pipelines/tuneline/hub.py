@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+lazy from huggingface_hub import _CACHED_NO_EXIST, HfApi, errors, hf_hub_download, try_to_load_from_cache
+
 from tuneline.errors import UserError
 
 _ABSENT: set[tuple[str, str, str | None]] = set()  # the client's own record of these misses a mirror's answers
@@ -11,8 +13,6 @@ _ABSENT: set[tuple[str, str, str | None]] = set()  # the client's own record of 
 
 @contextmanager
 def explained(repo_id: str, repo_type: str = "model") -> Iterator[None]:
-    from huggingface_hub import errors
-
     try:
         yield
     except errors.GatedRepoError as error:
@@ -34,8 +34,6 @@ def explained(repo_id: str, repo_type: str = "model") -> Iterator[None]:
 
 def pin_revision(repo_id: str, revision: str | None, repo_type: str) -> str:
     """The commit that `revision` stands for now; without a network, the one it stood for last time."""
-    from huggingface_hub import HfApi
-
     if Path(repo_id).exists():  # the libraries would load this in place of the Hub's
         raise UserError(
             f"'{repo_id}' is in the working directory, but a recipe's relative paths start at the recipe file. "
@@ -47,8 +45,6 @@ def pin_revision(repo_id: str, revision: str | None, repo_type: str) -> str:
 
 def fetch(repo_id: str, filename: str, revision: str | None) -> Path | None:
     """One of a model's files in the local cache, or None if it has no such file."""
-    from huggingface_hub import _CACHED_NO_EXIST, errors, hf_hub_download, try_to_load_from_cache
-
     file = (repo_id, filename, revision)
     if file in _ABSENT or try_to_load_from_cache(repo_id, filename, revision=revision) is _CACHED_NO_EXIST:
         return None

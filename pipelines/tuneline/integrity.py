@@ -45,6 +45,6 @@ def file_damage(path: Path) -> str | None:
             safe_open(path, "numpy")
         elif path.suffix == ".pt":
             zipfile.ZipFile(path).close()
-    except (ValueError, SafetensorError, zipfile.BadZipFile):
+    except ValueError, SafetensorError, zipfile.BadZipFile:
         return f"{path.name} is damaged"
     return None

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 Patch = tuple[Any, str, Any]  # an object, an attribute's name and its value
-_UNSET = object()
+_UNSET = sentinel("_UNSET")
 
 
 @contextmanager

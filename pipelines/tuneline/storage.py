@@ -11,6 +11,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+lazy from huggingface_hub.constants import HF_HOME
+
 from tuneline import integrity
 from tuneline.errors import UserError, blame
 
@@ -80,8 +82,6 @@ def code_digest() -> str:
 
 
 def cache_folder() -> Path:
-    from huggingface_hub.constants import HF_HOME
-
     folder = Path(os.environ.get("TUNELINE_CACHE") or Path(HF_HOME) / "tuneline")
     folder.mkdir(parents=True, exist_ok=True)
     return folder

@@ -178,7 +178,7 @@ ERRORS = [
     ("a.txt", "text".encode("utf-16"), "line 1: not UTF-8"),
     ("a.txt", "text".encode("utf-16-le"), "line 1: not UTF-8"),
     ("a.jsonl", '{"text": "a"}\n{"text": \n', "line 2: invalid JSON at column 10"),
-    ("a.json", '[\n{"text": "a"},\n]', "line 3: invalid JSON"),
+    ("a.json", '[\n{"text": "a"},\n]', "line 2: invalid JSON .*trailing comma"),
     ("a.jsonl", '{"a": 1}\n{"b": {"c": 1, "c": 2}}', "line 2: the key 'c' is given twice"),
     ("a.json", '[{"a": 1}, {"b": 1, "b": 2}]', "record 2: the key 'b' is given twice"),
     ("a.jsonl", '{"text": 1, "TEXT": 2}', "line 1: the columns 'text' and 'TEXT'"),

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 
 import httpx2
 import pytest
@@ -144,7 +145,7 @@ def test_reproducing_names_what_differs_and_refuses_changed_data(tmp_path, chain
     lock["results"]["c"]["metrics"]["loss"] += 1e-4
     path.write_text(documents.dump(lock))
     result = tuneline.reproduce(path, tmp_path / "again")
-    assert result.agrees and result.differences == [f"torch: recorded 1.0, now {torch.__version__}"]
+    assert result.agrees and result.differences == [f"torch: recorded 1.0, now {version('torch')}"]
     with pytest.raises(UserError, match="own run folder"):
         tuneline.reproduce(path, tmp_path / "run")
     write_rows(tmp_path / "rows.jsonl", sample("reviews", 21))

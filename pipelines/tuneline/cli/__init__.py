@@ -8,6 +8,7 @@ import typer
 from tuneline.cli import models, pipeline
 from tuneline.errors import UserError
 from tuneline.imports import own_process
+lazy from tuneline.console import say
 
 app = typer.Typer(
     help="Pretrain, fine-tune and align Hugging Face models from one recipe file.",
@@ -29,7 +30,5 @@ def main() -> None:
     except BrokenPipeError:  # as when piped into `head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (UserError, OSError) as error:
-        from tuneline.console import say
-
         say(f"error: {error}", "red")
         sys.exit(2)

@@ -5,16 +5,14 @@ import re
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rich.filesize import decimal
 
 from tuneline.cli.show import line, table
 from tuneline.console import printable, say
 from tuneline.errors import UserError
-
-if TYPE_CHECKING:
-    from tuneline.inference.chat import Conversation
+lazy from tuneline.inference.chat import Conversation
 
 
 def write(text: str) -> None:
@@ -47,7 +45,7 @@ def matrix(values: Any) -> None:
         print(" ".join(f"{value:7.4f}" for value in row))
 
 
-def converse(conversation: "Conversation") -> None:
+def converse(conversation: Conversation) -> None:
     interactive = sys.stdin.isatty()
     if interactive:
         with suppress(ImportError):

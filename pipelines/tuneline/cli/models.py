@@ -8,6 +8,8 @@ import typer
 import tuneline
 from tuneline.cli.options import Json, Model, Precision, Trust
 from tuneline.errors import UserError, blame
+lazy from tuneline.cli import answers, show
+lazy from tuneline.recipe import documents
 
 commands = typer.Typer()
 
@@ -28,8 +30,6 @@ Variables = Annotated[
 
 
 def _variables(text: str | None) -> Any:
-    from tuneline.recipe import documents
-
     with blame("--chat-template-kwargs"):
         return text and documents.parse(text)
 
@@ -51,8 +51,6 @@ def predict(
     trust_remote_code: Trust = False,
 ) -> None:
     """Label, tag, fill in or translate texts; JSON Lines when piped."""
-    from tuneline.cli import answers
-
     _require_text(texts or None, input)
     answers.predictions(tuneline.predict(model, texts or (), input, column, beams, precision, trust_remote_code), json)
 
@@ -69,8 +67,6 @@ def embed(
     trust_remote_code: Trust = False,
 ) -> None:
     """Print each text's vector as JSON Lines, or their similarities."""
-    from tuneline.cli import answers
-
     _require_text(texts or None, input)
     result = tuneline.embed(model, texts or (), input, column, similarity, pooling, precision, trust_remote_code)
     (answers.matrix if similarity else answers.json_lines)(result)
@@ -99,8 +95,6 @@ def generate(
     trust_remote_code: Trust = False,
 ) -> None:
     """Continue a prompt, or a file of them as JSON Lines."""
-    from tuneline.cli import answers
-
     _require_text(prompt, input)
     result = tuneline.generate(
         model,
@@ -142,8 +136,6 @@ def chat(
     trust_remote_code: Trust = False,
 ) -> None:
     """Talk to a model. /tool TEXT gives a tool's result; /reset starts again; /exit or Ctrl-D leaves."""
-    from tuneline.cli import answers
-
     conversation = tuneline.chat(
         model,
         system,
@@ -173,8 +165,6 @@ def inspect(
     trust_remote_code: Trust = False,
 ) -> None:
     """Count a model's parameters by part, and look at its attention."""
-    from tuneline.cli import answers, show
-
     (show.as_json if json else answers.anatomy)(
         tuneline.inspect(model, text, length, pictures, bare, trust_remote_code)
     )

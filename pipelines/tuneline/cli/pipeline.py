@@ -7,6 +7,7 @@ import typer
 
 import tuneline
 from tuneline.cli.options import Json, Model, Trust
+lazy from tuneline.cli import show
 
 commands = typer.Typer()
 
@@ -26,8 +27,6 @@ def run(
     trust_remote_code: Trust = False,
 ) -> None:
     """Run, reuse or resume each stage of a recipe."""
-    from tuneline.cli import show
-
     with show.stopping_politely():
         show.run(tuneline.run(recipe, out, overrides or (), smoke, trust_remote_code), smoke)
 
@@ -37,8 +36,6 @@ def plan(
     recipe: Recipe, out: Out = None, overrides: Overrides = None, json: Json = False, trust_remote_code: Trust = False
 ) -> None:
     """Show what a run would do, without loading weights."""
-    from tuneline.cli import show
-
     (show.as_json if json else show.plan)(tuneline.plan(recipe, out, overrides or (), trust_remote_code))
 
 
@@ -50,8 +47,6 @@ def reproduce(
     trust_remote_code: Trust = False,
 ) -> None:
     """Repeat a run; exit with 1 if its metrics do not agree."""
-    from tuneline.cli import show
-
     with show.stopping_politely():
         result = tuneline.reproduce(lock, out, overrides or (), trust_remote_code)
     show.reproduction(result)
@@ -61,8 +56,6 @@ def reproduce(
 @commands.command()
 def recipes(name: Annotated[str | None, typer.Argument(help="The one to print.")] = None) -> None:
     """List the bundled recipes and launch configs, or print one."""
-    from tuneline.cli import show
-
     texts = tuneline.recipes(name)
     print(texts[name], end="") if name else show.recipes(texts)
 
@@ -80,8 +73,6 @@ def evaluate(
     trust_remote_code: Trust = False,
 ) -> None:
     """Score any model on any data."""
-    from tuneline.cli import show
-
     (show.as_json if json else show.metrics)(
         tuneline.evaluate(model, kind, data, overrides or (), reference, trust_remote_code)
     )

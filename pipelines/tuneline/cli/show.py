@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import typer
 from rich import box
@@ -17,10 +17,8 @@ from rich.text import Text
 from tuneline.console import is_first_process, printable, say
 from tuneline.errors import Interrupted
 from tuneline.evaluation.verdicts import describe_rows, number, verdict
-
-if TYPE_CHECKING:
-    from tuneline.runner.reproduce import Reproduction
-    from tuneline.runner.run import Run
+lazy from tuneline.runner.reproduce import Reproduction
+lazy from tuneline.runner.run import Run
 
 stdout = Console(markup=False, highlight=False, emoji=False, quiet=not is_first_process())
 _EXAMPLE_CHARACTERS = 1200
@@ -55,7 +53,7 @@ def metrics(values: dict[str, float]) -> None:
     table(["metric", "value"], [(name, number(value)) for name, value in values.items()])
 
 
-def run(result: "Run", smoke: bool) -> None:
+def run(result: Run, smoke: bool) -> None:
     if smoke:
         line(f"Every stage ran, was saved and loaded again: {', '.join(result.metrics)}. Nothing was kept.")
         return
@@ -78,7 +76,7 @@ def run(result: "Run", smoke: bool) -> None:
     _answers(result)
 
 
-def _answers(result: "Run") -> None:
+def _answers(result: Run) -> None:
     """Each of the recipe's prompts, as the model answered it before its first stage and after its last."""
     replies: dict[str, list[dict[str, Any]]] = {}
     for found in result.metrics.values():
@@ -130,7 +128,7 @@ def _facts(stage: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "warning", warning
 
 
-def reproduction(result: "Reproduction") -> None:
+def reproduction(result: Reproduction) -> None:
     for difference in result.differences:
         line(f"differs: {difference}")
     rows = [

@@ -49,7 +49,7 @@ class Example:
     extras: Mapping[str, np.ndarray]
 
     @classmethod
-    def path(cls, input_ids: Any, weights: Any, **extras: Any) -> "Example":
+    def path(cls, input_ids: Any, weights: Any, **extras: Any) -> Example:
         """A plain sequence: the tree of one node."""
         ids = np.asarray(input_ids, np.int32)
         return cls(
@@ -57,7 +57,7 @@ class Example:
         )
 
     @classmethod
-    def tree(cls, nodes: Sequence[Node], **extras: Any) -> "Example":
+    def tree(cls, nodes: Sequence[Node], **extras: Any) -> Example:
         ancestors = [NO_PARENT]
         for number, node in enumerate(nodes):
             if node.parent not in ancestors or not len(node.input_ids):
@@ -71,7 +71,7 @@ class Example:
             _arrays(extras),
         )
 
-    def with_extras(self, **extras: Any) -> "Example":
+    def with_extras(self, **extras: Any) -> Example:
         return replace(self, extras={**self.extras, **_arrays(extras)})
 
     @property
@@ -110,7 +110,7 @@ class Example:
         """How many tokens each completion has in the loss."""
         return np.array([np.count_nonzero(self.weights[start:end]) for _, start, end in self.branches()])
 
-    def paths(self) -> list["Example"]:
+    def paths(self) -> list[Example]:
         """Each completion as a plain sequence, for models that cannot share tokens. Their loss is the tree's."""
         if len(self.parents) == 1:
             return [self]

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
+lazy import resource
 
 import numpy as np
 import psutil
@@ -115,8 +116,6 @@ class Device:
             return torch.cuda.max_memory_allocated()
         if platform.system() == "Windows":
             return psutil.Process().memory_info().peak_wset
-        import resource
-
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if platform.system() == "Darwin" else 1024)
 
     def release_memory(self) -> None:

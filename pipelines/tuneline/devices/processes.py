@@ -4,11 +4,14 @@ import os
 from collections.abc import Callable
 from datetime import timedelta
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
+
+lazy import torch
+lazy import torch.distributed as dist
 
 from tuneline.errors import UserError
+lazy from tuneline.devices import launch
 
-T = TypeVar("T")
 _PATIENCE = timedelta(hours=12)  # the others wait while the first prepares data or merges a model
 
 
@@ -23,10 +26,6 @@ def rank() -> int:
 @cache
 def _group() -> Any:
     """Connect the processes. They talk through a CPU group, so that agreeing on something never stalls a GPU."""
-    import torch.distributed as dist
-
-    from tuneline.devices import launch
-
     launch.state()
     if not dist.is_initialized() or dist.get_world_size() != count():
         raise UserError(
@@ -36,18 +35,16 @@ def _group() -> Any:
     return dist.new_group(backend="gloo", timeout=_PATIENCE)
 
 
-def gather(value: T) -> list[T]:
+def gather[T](value: T) -> list[T]:
     """Every process's value, in the order of their ranks."""
     if count() == 1:
         return [value]
-    import torch.distributed as dist
-
     values: list[Any] = [None] * count()
     dist.all_gather_object(values, value, group=_group())
     return values
 
 
-def everywhere(work: Callable[[], T]) -> list[T]:
+def everywhere[T](work: Callable[[], T]) -> list[T]:
     """Do `work` in every process and gather the results. A UserError or OSError in one is raised in all."""
     if count() == 1:
         return [work()]
@@ -64,7 +61,7 @@ def everywhere(work: Callable[[], T]) -> list[T]:
     return results
 
 
-def once(work: Callable[[], T]) -> T:
+def once[T](work: Callable[[], T]) -> T:
     """Do `work` in the first process while the others wait, and give all of them its result."""
     results: list[Any] = everywhere(work if rank() == 0 else lambda: None)
     return results[0]
@@ -74,9 +71,6 @@ def largest(numbers: list[int]) -> list[int]:
     """Each number's maximum over the processes, cheaply enough for every step."""
     if count() == 1:
         return numbers
-    import torch
-    import torch.distributed as dist
-
     values = torch.tensor(numbers, dtype=torch.long)
     dist.all_reduce(values, dist.ReduceOp.MAX, group=_group())
     return values.tolist()

@@ -1,13 +1,11 @@
 """Grouping work into batches of bounded size, and sharing them among the processes."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from tuneline.console import progress
 from tuneline.devices import processes
 from tuneline.devices.device import current_device
-
-T = TypeVar("T")
 
 
 def group_packed(indices: Sequence[int], sizes: Any, budget: int) -> list[list[int]]:
@@ -32,7 +30,7 @@ def group_padded(longest_first: Sequence[int], sizes: Any, budget: int) -> list[
     return groups
 
 
-def in_batches(batches: list[list[int]], compute: Callable[[list[int]], Sequence[T]], label: str) -> list[T]:
+def in_batches[T](batches: list[list[int]], compute: Callable[[list[int]], Sequence[T]], label: str) -> list[T]:
     """Share batches of indices out among the processes, and give each of them every result, by index."""
     mine = batches[processes.rank() :: processes.count()]
     results: dict[int, T] = {}

@@ -19,7 +19,7 @@ class Layout:
     pooled: str = "first"  # the tokens that a text's label is read from: first, last, mean or all
 
     @classmethod
-    def of(cls, model: Any, head: Head) -> "Layout":
+    def of(cls, model: Any, head: Head) -> Layout:
         config, pooled = model.config.get_text_config(), "first"
         if config.model_type == "tuneline":
             pooled = "all"
@@ -34,4 +34,4 @@ class Layout:
 
     def decoder_input_ids(self, example: Example) -> np.ndarray:
         """A translation's target, one step late."""
-        return np.append(self.decoder_start_id, example.input_ids[:-1])
+        return np.concatenate([[self.decoder_start_id], example.input_ids[:-1]])

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
+lazy from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 
 @dataclass(frozen=True)
@@ -15,7 +16,7 @@ class RouterLoss:
     experts_per_token: int
 
     @classmethod
-    def of(cls, model: Any, head: str) -> "RouterLoss | None":
+    def of(cls, model: Any, head: str) -> RouterLoss | None:
         config = model.config.get_text_config()
         coefficient = getattr(config, "router_aux_loss_coef", 0) if hasattr(config, "output_router_logits") else 0
         top_k = getattr(config, "num_experts_per_tok", None)
@@ -23,8 +24,6 @@ class RouterLoss:
 
     def __call__(self, output: Any, token_counts: Tensor) -> Tensor:
         """`token_counts` is how often each token counts: never if it is padding, else once for each of its paths."""
-        from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
-
         if not (logits := getattr(output, "router_logits", None)):  # a dense member of a family that has experts
             return token_counts.new_zeros(()).float()
         return load_balancing_loss_func(logits, logits[0].shape[-1], self.experts_per_token, token_counts)

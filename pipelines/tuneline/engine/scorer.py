@@ -48,7 +48,7 @@ class Scorer:
     packed: PackedModel | None
 
     @classmethod
-    def checked(cls, model: Any, head: Head, precision: str, engine: str = "auto") -> "Scorer":
+    def checked(cls, model: Any, head: Head, precision: str, engine: str = "auto") -> Scorer:
         """Packed if the model passes the start-up check. If not, `auto` says why and `packed` stops."""
         layout = Layout.of(model, head)
         if engine in ("auto", "packed"):

@@ -136,7 +136,7 @@ class _Mask:
     local_size: int | None
     has_overlay: bool
 
-    def __getitem__(self, _: Any) -> "_Mask":  # Gemma 4 cuts its masks to the queries that it keeps
+    def __getitem__(self, _: Any) -> _Mask:  # Gemma 4 cuts its masks to the queries that it keeps
         return self
 
 

@@ -37,7 +37,7 @@ def class_scores(predicted: np.ndarray, true: np.ndarray, labels: Sequence[str])
     one_hot = sparse.eye_array(len(labels), format="csr")
     table = sparse.hstack([one_hot[true] * one_hot[predicted], one_hot[true] + one_hot[predicted]])
     every = np.arange(len(labels))
-    columns = metrics.precision_recall_fscore_support(true, predicted, labels=every, zero_division=0)
+    columns = metrics.precision_recall_fscore_support(true, predicted, labels=every, average=None, zero_division=0)
     names = ("precision", "recall", "f1", "rows")
     details: dict[str, Any] = {
         "labels": list(labels),

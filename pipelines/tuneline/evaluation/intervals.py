@@ -21,10 +21,10 @@ class Scores:
     details: dict[str, Any] = field(default_factory=dict)
     rows: dict[str, int] = field(default_factory=dict)  # how many each value rests on
 
-    def __or__(self, other: "Scores") -> "Scores":
+    def __or__(self, other: Scores) -> Scores:
         return Scores(**{name: mine | getattr(other, name) for name, mine in vars(self).items()})
 
-    def intervals(self, since: "Scores | None" = None) -> dict[str, list[float]]:
+    def intervals(self, since: Scores | None = None) -> dict[str, list[float]]:
         """95% percentile intervals: of the values, or of their paired change `since` another scoring."""
         return {
             name: np.percentile(np.subtract(draws, since.draws[name] if since else 0), [2.5, 97.5]).tolist()

@@ -13,6 +13,7 @@ from tuneline.models.describe import Head, context_length, head_of, load_config,
 from tuneline.models.load import head_modules, skeleton
 from tuneline.models.locate import ModelRef, locate_model
 from tuneline.models.merge import load_merged
+lazy from tuneline.inference.pictures import draw
 
 _MOST_TOKENS = 512
 
@@ -87,6 +88,4 @@ def _look(model_ref: ModelRef, head: Head, text: str | None, pictures: str | Pat
     found = {"tokens": tokens, "truncated": encoded.truncated, "layers": layers}
     if pictures is None:
         return found
-    from tuneline.inference.pictures import draw
-
     return found | {"pictures": [str(path) for path in draw(Path(pictures), tokens, weights, stack)]}

@@ -11,6 +11,7 @@ from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError, safe_open
 from torch import nn
 from transformers.pytorch_utils import Conv1D
+lazy from peft import PeftConfig, PeftModel
 
 from tuneline.devices.device import DTYPES, current_device
 from tuneline.errors import UserError, blame
@@ -186,8 +187,6 @@ def load_frozen(
 
 def attach(model: Any, adapter: ModelRef, **options: Any) -> Any:
     """Learned rows are written into the base, where they cost nothing. With a `config` option, peft wraps them."""
-    from peft import PeftConfig, PeftModel
-
     import_bitsandbytes()
     if settings := adapter.read("generation_config.json"):
         model.generation_config.update(**{name: settings[name] for name in _ADAPTED_TOKENS if name in settings})

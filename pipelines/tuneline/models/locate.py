@@ -57,7 +57,7 @@ class ModelRef:
             return f"sha256:{storage.digest([own, settings])}"
         return own
 
-    def base(self) -> "ModelRef | None":
+    def base(self) -> ModelRef | None:
         """The model under this adapter; None if this is a full model."""
         if (adapter := self.read(ADAPTER_CONFIG)) is None:
             return None
@@ -65,7 +65,7 @@ class ModelRef:
             raise UserError(f"the adapter {self.name} does not name its base model")
         return self.find(adapter["base_model_name_or_path"], adapter.get("revision"), self.metadata.get("base_id"))
 
-    def find(self, name: str, revision: str | None, model_id: str | None) -> "ModelRef":
+    def find(self, name: str, revision: str | None, model_id: str | None) -> ModelRef:
         """A model that this one refers to. A stage's result is known by its id, wherever its run folder has gone."""
         if model_id is None or not Path(name).is_absolute():
             return locate_model(name, revision, self.trust_remote_code)

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
+lazy from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
+lazy from peft.tuners.lora import LoraLayer, ParamWrapper
 
 from tuneline.errors import UserError, blame
 from tuneline.models.describe import TASK_TYPES, Head, adapter_shapes
@@ -57,8 +59,6 @@ def check_stackable(*adapters: dict[str, Any]) -> None:
 
 def add_lora(model: Any, lora: Lora, head: Head, token_ids: list[int]) -> Any:
     """A new trainable adapter, with the rows of `token_ids`. An earlier one stays active and frozen beneath it."""
-    from peft import LoraConfig, PeftModel, get_peft_model
-
     import_bitsandbytes()
     settings = lora.model_dump()
     if head in ("sequence", "token"):
@@ -120,8 +120,6 @@ def activate(model: Any, trained: Collection[str]) -> None:
 
 def save_adapter(model: Any, weights: Weights, start: ModelRef, folder: Path) -> None:
     """`weights` is the model's state dict, gathered whole if the model is sharded."""
-    from peft import get_peft_model_state_dict
-
     config, base = deepcopy(model.peft_config["default"]), start.base() or start
     if EARLIER in model.peft_config:
         adapter, module_ranks, parameter_ranks = _stacked(model, weights)
@@ -169,8 +167,6 @@ def _stacked(model: Any, weights: Weights) -> tuple[Weights, dict[str, int], dic
     Also gives the rank on each module, and on each bare parameter. For the E experts in one of those, peft keeps A as
     [E * r, in] and B as [out, r * E].
     """
-    from peft.tuners.lora import LoraLayer, ParamWrapper
-
     adapter: Weights = {}
     module_ranks, parameter_ranks = {}, {}
     for path, layer in model.named_modules():

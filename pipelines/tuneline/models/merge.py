@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 from transformers.pytorch_utils import Conv1D
+lazy from peft.tuners.lora import ParamWrapper
+lazy from peft.tuners.tuners_utils import BaseTunerLayer
 
 from tuneline.models.describe import Head, head_of, load_config, load_tokenizer
 from tuneline.models.load import attach, load_weights
@@ -22,9 +24,6 @@ def merge_adapter(adapted: Any, quantized: Any = None) -> Any:
     An adapter trained on a quantized base corrects those rounded weights, not the stored ones. `quantized` is that
     base, whose layers take the place of the stored ones, and it is used up.
     """
-    from peft.tuners.lora import ParamWrapper
-    from peft.tuners.tuners_utils import BaseTunerLayer
-
     for name, module in list(adapted.get_base_model().named_modules()):
         if isinstance(module, ParamWrapper):
             _merge_parameter(module)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+lazy from peft.tuners.lora import LoraLayer
 
 from tuneline.devices.device import current_device
 from tuneline.errors import UserError, blame
@@ -61,8 +62,6 @@ def _on_shapes_alone(adapter: ModelRef, factory: ModelFactory) -> Any:
 
 def _lora_updates(model: Any, weights: Weights | None = None) -> Weights:
     """For each adapted layer, each expert's update applied to a vector of ones. `weights` replace the model's own."""
-    from peft.tuners.lora import LoraLayer
-
     values, updates = model.state_dict() | (weights or {}), {}
     for path, layer in model.named_modules():
         if isinstance(layer, LoraLayer) and len(layer.lora_A):

@@ -25,7 +25,7 @@ class TemplateRef:
         return f"sha256:{storage.digest([self.text, self.tokens])}"
 
     @classmethod
-    def of(cls, spec: Any) -> "TemplateRef | None":
+    def of(cls, spec: Any) -> TemplateRef | None:
         """None unless the stage names one."""
         if (name := getattr(spec, "chat_template", "auto")) in TEMPLATE_KEYWORDS:
             return None
@@ -38,7 +38,7 @@ class TemplateRef:
             return cls._of_model(pin_model(place, commit or None, False))
 
     @classmethod
-    def _of_model(cls, model: ModelRef) -> "TemplateRef":
+    def _of_model(cls, model: ModelRef) -> TemplateRef:
         settings, file = model.read("tokenizer_config.json") or {}, model.file("chat_template.jinja")
         text = (
             file.read_text("utf-8-sig") if file else (model.read("chat_template.json") or settings).get("chat_template")

@@ -11,6 +11,7 @@ from pathlib import Path
 import httpx2
 from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi, errors, get_token
 from huggingface_hub.utils import validate_repo_id
+lazy from transformers.dynamic_module_utils import get_relative_import_files
 
 from tuneline import storage
 from tuneline.console import say
@@ -18,6 +19,8 @@ from tuneline.errors import UserError, blame
 from tuneline.models.locate import LOCK, METADATA, PROCESSOR_FILES, ModelRef, pin_model
 from tuneline.publish import LOCAL_MODEL
 from tuneline.recipe import documents
+lazy from tuneline.models.merge import save_merged
+lazy from tuneline.publish.card import write_card
 
 _TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
@@ -61,9 +64,6 @@ def _loadable_anywhere(model: ModelRef, scratch: Path) -> Path:
     base = model.base()
     if base is None or base.folder is None:
         return model.folder
-    from tuneline.models.merge import save_merged
-    from tuneline.publish.card import write_card
-
     say("merging the adapter, since its base model is only on this machine")
     save_merged(model, scratch / "model")
     shutil.copyfile(model.folder / LOCK, scratch / "model" / LOCK)
@@ -92,8 +92,6 @@ def _own_code(model: ModelRef, folder: Path) -> list[Path]:
     roots = [path for path in folder.glob("*.py") if f'"{path.stem}.' in named]
     if not roots:
         return []
-    from transformers.dynamic_module_utils import get_relative_import_files
-
     return [*roots, *(Path(file) for root in roots for file in get_relative_import_files(root))]
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
@@ -12,7 +12,6 @@ from tuneline.recipe import documents
 from tuneline.recipe.bundled import bundled
 from tuneline.recipe.schema import KINDS, TEMPLATE_KEYWORDS, Recipe
 
-SectionT = TypeVar("SectionT", bound=BaseModel)
 _PLACES = ("model", "tokenizer", "data", "source", "eval_source", "chat_template")  # the keys that may lead to a path
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@[0-9a-f]{40})?")
 _FILE_NAME = re.compile(r".*\.(csv|tsv|jsonl?|ndjson|te?xt|parquet|gz|xlsx?|md|conllu?|jinja)", re.IGNORECASE)
@@ -40,7 +39,7 @@ def build_recipe(document: dict[str, Any], folder: Path, overrides: Sequence[str
     return validated(Recipe, document)
 
 
-def validated(section: type[SectionT], fields: dict[str, Any]) -> SectionT:
+def validated[SectionT: BaseModel](section: type[SectionT], fields: dict[str, Any]) -> SectionT:
     """Build a section, reporting every mistake with the key that `--set` would use for it."""
     try:
         return section.model_validate(fields)

@@ -13,6 +13,7 @@ from tuneline.models.templates import TemplateRef
 from tuneline.recipe.load import anchor, build_recipe
 from tuneline.recipe.released import with_implied_keys
 from tuneline.recipe.schema import Trained
+lazy from tuneline.models.load import load_for_inference
 
 
 def evaluate(
@@ -39,8 +40,6 @@ def evaluate(
     document = {"name": "evaluate", "stages": {"evaluate": settings}}
     spec = build_recipe(document, Path.cwd(), [f"evaluate.{override}" for override in overrides]).stages["evaluate"]
     assert isinstance(spec, Trained)
-
-    from tuneline.models.load import load_for_inference
 
     trained_on = model_ref.metadata.get("columns", {}) if kind in remembered else {}
     sources = [replace(DataRefs.of(entry, spec.reads_documents), trained_on=trained_on) for entry in spec.data]

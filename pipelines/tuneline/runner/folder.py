@@ -55,7 +55,7 @@ class StageFolder:
             return damage
         return find_damage(self.model, has_weights=self.metrics["kind"] != "tokenizer")
 
-    def with_earlier(self) -> list["StageFolder"]:
+    def with_earlier(self) -> list[StageFolder]:
         """This folder, then those that were set aside from it: NAME.1, NAME.2 and so on."""
         return [self, *map(StageFolder, sorted(self.path.parent.glob(f"{self.path.name}.[0-9]*")))]
 

@@ -22,6 +22,8 @@ from tuneline.runner.folder import StageFolder, sole_use
 from tuneline.runner.plan import check, run_folder
 from tuneline.runner.resolve import StagePlan, plan_stage, resolve_stages
 from tuneline.runner.summary import keep_earlier_summary, require_no_foreign_files, write_summary
+lazy from tuneline.devices.device import current_device
+lazy from tuneline.publish.card import write_card
 
 _NO_ROWS = {"rows": 0, "kept": 0, "dropped": {}, "truncated": 0, "truncated_tokens": 0, "unused": []}
 
@@ -88,8 +90,6 @@ def _carry_out(plan: StagePlan, recipe: Recipe, done: dict[str, StagePlan], run_
     record = processes.once(lambda: _make_way(plan, folder))
     if plan.action == "reuse":
         return
-    from tuneline.devices.device import current_device
-
     started = time.monotonic()
     # A stage keeps the batch that it began with, on however many devices it goes on.
     stage = stages.create(replace(plan.job, global_batch_size=record["global_batch_size"]))
@@ -151,8 +151,6 @@ def _relink(run_folder: Path) -> None:
 
 
 def _finish(recipe: Recipe, done: dict[str, StagePlan], folder: StageFolder, metrics: dict[str, Any]) -> None:
-    from tuneline.publish.card import write_card
-
     name = folder.path.name
     earlier = {other: StageFolder(folder.path.with_name(other)).metrics for other in done if other != name}
     lineage = lock.lineage(lock.build_lock(recipe, done, earlier | {name: metrics}), name)

@@ -12,6 +12,7 @@ from tuneline.recipe.schema import Recipe
 from tuneline.runner import lock
 from tuneline.runner.folder import StageFolder
 from tuneline.runner.resolve import StagePlan
+lazy from tuneline.publish.report import write_report
 
 REPORT = "report.html"
 _REPORT_MARK = " · tuneline</title>".encode()
@@ -30,7 +31,7 @@ def _read_lock(path: Path) -> tuple[str, list[str]] | None:
     try:
         document = documents.read(path)
         return document["recipe"]["name"], list(document["results"])
-    except (UserError, KeyError, TypeError):
+    except UserError, KeyError, TypeError:
         return None
 
 
@@ -55,6 +56,4 @@ def write_summary(recipe: Recipe, done: Mapping[str, StagePlan], run_folder: Pat
     metrics = {name: StageFolder(run_folder / name).metrics for name in done}
     locked = lock.build_lock(recipe, done, metrics)
     if lock.write_lock(locked, run_folder) or not (run_folder / REPORT).exists():
-        from tuneline.publish.report import write_report
-
         write_report(run_folder / REPORT, locked, metrics)

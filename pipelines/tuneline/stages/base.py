@@ -11,6 +11,7 @@ from tuneline.data.sources.refs import DataRefs
 from tuneline.errors import UserError
 from tuneline.models.locate import ModelRef
 from tuneline.models.templates import TemplateRef
+lazy from tuneline.models.describe import load_config, load_tokenizer
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Job:
     seed: int
     sources: list[DataRefs]
     model_ref: ModelRef | None = None
-    pending: "Stage | None" = None
+    pending: Stage | None = None
     global_batch_size: int = 0
     trust_remote_code: bool = False
     smoke: bool = False  # a few steps and a few test rows
@@ -51,8 +52,6 @@ class Stage(ABC):
     @cached_property
     def tokenizer(self) -> Any:
         """The one that the stage's result will have."""
-        from tuneline.models.describe import load_tokenizer
-
         if self.job.pending:
             return deepcopy(self.job.pending.tokenizer)
         assert self.job.model_ref
@@ -60,8 +59,6 @@ class Stage(ABC):
 
     @cached_property
     def config(self) -> Any:
-        from tuneline.models.describe import load_config
-
         if self.job.pending:
             return self.job.pending.config
         assert self.job.model_ref

@@ -22,7 +22,7 @@ class Tagging(LabelledStage):
     def score(self, scorer: Scorer, before: Scores | None) -> Scores:
         log_probs, predicted = self.judge(scorer)
         rows, true = self.test_examples.rows, [example.target_ids for example in self.test_examples]
-        right = list(map(np.equal, predicted, true))
+        right = list(map(np.equal, predicted, true, strict=True))
         whole = by_row(rows, [not part.all() for part in right])[:, 0] == 0
         scores = (
             token_loss(rows, log_probs, perplexity=False) | token_accuracy(rows, right) | means(sequence_accuracy=whole)

@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -43,9 +43,7 @@ from tuneline.stages import vocabulary
 from tuneline.stages.base import Job, Paths, Stage
 from tuneline.stages.estimate import estimate
 from tuneline.stages.preview import preview
-
-if TYPE_CHECKING:
-    from tuneline.engine.training.train import Training
+lazy from tuneline.engine.training.train import Training
 
 _SMOKE_STEPS, _SMOKE_EXAMPLES = 3, 8
 
@@ -226,9 +224,7 @@ class TrainedStage(Stage):
         processes.once(saved.relink)
         return load_for_inference(saved, self.head, self.precision)
 
-    def training(self, scorer: Scorer, checkpoints: Checkpoints, events: Path) -> "Training":
-        from tuneline.engine.training.train import Training
-
+    def training(self, scorer: Scorer, checkpoints: Checkpoints, events: Path) -> Training:
         source = self.step_source()
         return Training(scorer, self.tokenizer, self.objective(), source, self.spec, self.job.seed, checkpoints, events)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -19,7 +19,6 @@ from tuneline.data.formats.rows import Row, texts_in
 from tuneline.data.sources.splits import Rows
 from tuneline.errors import UserError
 
-T = TypeVar("T")
 _FILE = "examples.arrow"
 _TREE_COLUMNS = ("input_ids", "weights", "node_lengths", "parents")
 _EXTRA = "extras."
@@ -131,7 +130,7 @@ def _write(batches: Iterator[pa.RecordBatch], path: Path) -> None:
                 file.write_batch(batch)
 
 
-def chunks(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
+def chunks[T](items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
     """Runs of items that are large enough for a tokenizer's threads and small enough for memory."""
     remaining = iter(items)
     while True:

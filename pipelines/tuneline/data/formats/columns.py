@@ -32,7 +32,7 @@ _OTHER_NAMES = {
 }
 _VERDICT_NAMES = ("label", "kto_tag", "desirable", "thumbs_up", "rating", "feedback")
 _MESSAGE_ROLES = ("messages", "history", "prompt", "completion", "output", "chosen", "rejected")
-_ABSENT = object()
+_ABSENT = sentinel("_ABSENT")
 
 
 class NoFormat(UserError):

@@ -159,7 +159,7 @@ def _call(stored: Any) -> dict[str, Any]:
 def _parsed(value: Any) -> Any:
     try:
         return json.loads(value) if isinstance(value, str) else value
-    except (json.JSONDecodeError, RecursionError):
+    except json.JSONDecodeError, RecursionError:
         raise Dropped("has a call that is not valid JSON") from None
 
 

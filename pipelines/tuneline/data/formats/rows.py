@@ -31,7 +31,7 @@ class RowFormat:
     may_have: tuple[str, ...] = ()
 
     @classmethod
-    def of_texts(cls, *roles: str) -> "RowFormat":
+    def of_texts(cls, *roles: str) -> RowFormat:
         """Columns that each hold a text. A row with a blank one is dropped."""
         return cls(roles, lambda row: {role: text(row[role], "text") for role in roles})
 

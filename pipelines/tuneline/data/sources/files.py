@@ -12,6 +12,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+lazy import pyarrow as pa
+lazy import pyarrow.parquet as pq
+
 from tuneline.data.formats.cells import column_key, without_nulls
 from tuneline.data.sources.conll import read_conll
 from tuneline.data.sources.delimited import MAX_ROW, Known, Record, read_table
@@ -263,9 +266,6 @@ def arrow_rows(batch: Any) -> list[dict[str, Any]]:
 
 
 def _parquet(path: Path) -> Rows:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
     number = 0
     try:
         # Buffered reads keep a large row group out of memory.

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+lazy import datasets
+lazy from fsspec import url_to_fs
 
 from tuneline import storage
 from tuneline.data.sources.refs import DatasetRef
@@ -20,8 +22,6 @@ _LEAST_ROWS, _SPARE = 2000, 2  # so that rows can be held out, and the sample is
 
 def hub_splits(ref: DatasetRef, data: Data, seed: int) -> dict[str, Callable[[], Any]]:
     """Each gives its rows as a `Dataset`."""
-    import datasets
-
     builder = datasets.load_dataset_builder(ref.source, ref.name, revision=ref.revision)
     as_written = {"na_filter": False} if builder.name == "csv" else {}  # or the text "NA" would be a missing value
     load = partial(datasets.load_dataset, ref.source, ref.name, revision=ref.revision, **as_written)
@@ -55,8 +55,6 @@ def _itself(rows: Any) -> Any:
 
 
 def _is_large(urls: Iterable[str]) -> bool:
-    from fsspec import url_to_fs
-
     sizes = (system.size(path) for system, path in map(url_to_fs, urls))
     return any(total > LARGE for total in accumulate(sizes))
 

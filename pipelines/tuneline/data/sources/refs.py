@@ -43,7 +43,7 @@ class DataRefs:
     trained_on: Columns = field(default_factory=dict)  # for `evaluate`: the `columns` of the model's stage
 
     @classmethod
-    def of(cls, data: Data, documents: bool = False) -> "DataRefs":
+    def of(cls, data: Data, documents: bool = False) -> DataRefs:
         revisions = dict.fromkeys(data.source, data.revision) if isinstance(data.revision, str) else data.revision or {}
         sources = [locate_data(source, data.name, revisions.get(source), documents) for source in data.source]
         if data.eval_source is None:

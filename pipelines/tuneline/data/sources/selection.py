@@ -53,8 +53,8 @@ class _Pool:
 
     @classmethod
     def of(
-        cls, splits: list[_Split], formats: Sequence[RowFormat], source: DataRefs, strict: bool, train: "_Pool | None"
-    ) -> "_Pool":
+        cls, splits: list[_Split], formats: Sequence[RowFormat], source: DataRefs, strict: bool, train: _Pool | None
+    ) -> _Pool:
         """What a label of -1 or 0 means is read from `train`, if there is that."""
         tables, parts = [table for split in splits for table in split.open()], []
         deciding = [table for table, _ in train.parts] if train else tables
@@ -166,7 +166,7 @@ def _cut(pool: _Pool, order: np.ndarray, data: Data, turns: int | None) -> tuple
             last_with |= {label: max(at, last_with.get(label, 0)) for label in labels_of(row)}
     if not usable.any():
         return order, order[:0]
-    stays = {int(prompts[at]) for at in [*last_with.values(), np.flatnonzero(usable)[-1]]}
+    stays = {int(prompts[at]) for at in [*last_with.values(), int(np.flatnonzero(usable)[-1])]}
     sizes = Counter(prompts[usable].tolist())  # in the shuffled order
     held, total = [], 0
     for prompt, size in sizes.items():

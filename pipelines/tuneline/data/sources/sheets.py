@@ -10,6 +10,9 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+lazy import openpyxl
+lazy from openpyxl.utils.escape import unescape
+
 from tuneline.data.sources.delimited import HEAD_LINES, Known, Record, find_header
 from tuneline.errors import UserError
 
@@ -19,8 +22,6 @@ MAX_UNPACKED = 2**30  # bytes
 @contextmanager
 def _workbook(path: Path, values: bool = True) -> Iterator[Any]:
     """With each formula's last result, or else with the formulas."""
-    import openpyxl
-
     try:
         with zipfile.ZipFile(path) as archive:
             if sum(part.file_size for part in archive.infolist()) > MAX_UNPACKED:
@@ -84,8 +85,6 @@ def _records(sheet: Any, formulas: Any = None) -> Iterator[Record]:
 
 
 def _text(cell: Any) -> str:
-    from openpyxl.utils.escape import unescape
-
     value = cell.value
     if isinstance(value, bool):
         return str(value).upper()

@@ -9,6 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+lazy import datasets
+lazy from datasets import Features
+lazy from pyarrow import parquet
 
 from tuneline.data.formats.cells import column_key
 from tuneline.data.sources import files
@@ -48,8 +51,6 @@ def open_splits(ref: DatasetRef, data: Data, columns: Collection[str], seed: int
     if path and not ref.is_saved_dataset:
         by_split = {"train": [path]} if path.is_file() else files_by_split(path, ref.documents)
         return {split: partial(_file_tables, paths, columns, ref.documents) for split, paths in by_split.items()}
-    import datasets
-
     errors = (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError)
 
     def tables(split: str, load: Callable[[], Any]) -> list[Table]:
@@ -129,9 +130,6 @@ def _survey(rows: Iterator[tuple[Any, dict[str, Any]]]) -> tuple[int, dict[str, 
 def _file_table(path: Path, rows: Callable[[], files.Rows], passed_over: tuple[str, ...]) -> Table:
     (size, first), class_names = _survey(rows()), {}
     if path.suffix.lower() == ".parquet":
-        from datasets import Features
-        from pyarrow import parquet
-
         class_names = _class_names(Features.from_arrow_schema(parquet.read_schema(path)))
     unit = "row" if {".parquet", ".json", ".xlsx"} & set(map(str.lower, path.suffixes)) else "line"
 

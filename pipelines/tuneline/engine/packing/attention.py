@@ -39,7 +39,7 @@ class Options:
     sinks: Tensor | None = None  # [H]
 
     @classmethod
-    def of(cls, module: nn.Module, query: Tensor, kwargs: dict[str, Any]) -> "Options":
+    def of(cls, module: nn.Module, query: Tensor, kwargs: dict[str, Any]) -> Options:
         """From what a layer passes to transformers' attention functions."""
         for name, value in kwargs.items():
             if isinstance(value, Tensor) and name not in _KNOWN_TENSORS:

@@ -125,7 +125,7 @@ class _RowBuilder:
         positions[real:] = 0
         inputs = {"input_ids": np.concatenate(self.ids), "position_ids": positions + self.layout.position_offset}
         if any(map(len, self.types)):
-            types = zip(self.types, queries, strict=True)
+            types = zip(self.types, queries.tolist(), strict=True)
             inputs[TOKEN_TYPES] = np.concatenate([_filled(given, length, 0) for given, length in types])
         key_positions = None
         if shared:

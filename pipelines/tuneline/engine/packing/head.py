@@ -30,7 +30,7 @@ class FusedHead:
     softcap: float | None = None
 
     @classmethod
-    def of(cls, model: Any) -> "FusedHead | None":
+    def of(cls, model: Any) -> FusedHead | None:
         """Measured, by having the layer give known values: each family has its own settings for this, some nested.
 
         None if the model does anything else to them.

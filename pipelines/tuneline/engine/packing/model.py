@@ -52,7 +52,7 @@ class PackedModel:
         """Whether a forward pass knows its batch only through `Batch.tensors`, as a CUDA graph's must."""
         return not (self.is_recurrent or self.router_loss or self._long_rope_limit)
 
-    def called_through(self, wrapped: Any) -> "PackedModel":
+    def called_through(self, wrapped: Any) -> PackedModel:
         """The same, for the model as DDP, FSDP or DeepSpeed has wrapped it."""
         other = copy(self)
         other.wrapped = wrapped

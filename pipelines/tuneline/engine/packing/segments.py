@@ -62,7 +62,7 @@ class Segments:
         return np.arange(self.keys.sum()) if self.key_positions is None else self.key_positions
 
     @cached_property
-    def padded_paths(self) -> "Paths":
+    def padded_paths(self) -> Paths:
         """The paths as a few rectangles, each holding those of about one length."""
         groups: list[list[int]] = []
         for number in np.argsort(-self.keys, kind="stable").tolist():
@@ -80,7 +80,7 @@ class Segments:
         )
 
     @cached_property
-    def grid(self) -> "Grid":
+    def grid(self) -> Grid:
         """The segments as a few rectangular blocks, for devices without a variable-length kernel."""
         shapes = list(zip(self.queries.tolist(), self.keys.tolist(), strict=True))
         if self.keys.mean() >= _SHORT or len(set(shapes)) == 1:

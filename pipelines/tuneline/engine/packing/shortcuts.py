@@ -47,7 +47,7 @@ class LastFeedForward:
     method: str
 
     @classmethod
-    def of(cls, model: Any) -> "LastFeedForward | None":
+    def of(cls, model: Any) -> LastFeedForward | None:
         """If it has one of the two usual forms. Only on a CPU, since counting the positions would make a GPU wait."""
         stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
         config = model.config.get_text_config()

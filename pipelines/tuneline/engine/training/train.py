@@ -24,6 +24,7 @@ from tuneline.engine.training.steps import StepSource
 from tuneline.errors import UserError
 from tuneline.objectives.base import Objective
 from tuneline.recipe.schema import Trained
+lazy from tuneline.engine.training.stock import StockEngine, stock_problem
 
 
 @dataclass(frozen=True)
@@ -89,8 +90,6 @@ class Training:
         return padded
 
     def _padded_engine(self, arguments: Callable[..., Any]) -> Engine:
-        from tuneline.engine.training.stock import StockEngine, stock_problem
-
         model, layout = self.scorer.model, self.scorer.layout
         if not (problem := stock_problem(model, layout, self.objective, self.scorer.precision)):
             return StockEngine(

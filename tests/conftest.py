@@ -40,6 +40,10 @@ def pytest_collection_finish():
     gc.freeze()  # or each stage's collections would walk all the libraries' objects
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton would report its objects as leaked
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")

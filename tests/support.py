@@ -244,7 +244,7 @@ def cli(*arguments, processes=1, status=0, **options):
     done = subprocess.run(
         command(*arguments, processes=processes), capture_output=True, text=True, timeout=600, **options
     )
-    assert done.returncode == status, done.stderr[-3000:]
+    assert done.returncode == status and "leaked" not in done.stderr, done.stderr[-3000:]
     return done
 
 

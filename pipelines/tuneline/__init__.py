@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from tuneline.inference.predict import predict
     from tuneline.publish.push import push
     from tuneline.recipe.bundled import recipes
+    from tuneline.runner.doctor import doctor
     from tuneline.runner.evaluate import evaluate
     from tuneline.runner.plan import plan
     from tuneline.runner.reproduce import reproduce
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 __all__ = [
     "UserError",
     "chat",
+    "doctor",
     "embed",
     "evaluate",
     "generate",
@@ -38,7 +40,7 @@ prepare_torch()
 
 # Imported on first use, because torch alone takes longer than `tuneline --help` may.
 _HOMES = {
-    **{name: f"runner.{name}" for name in ("run", "plan", "reproduce", "evaluate")},
+    **{name: f"runner.{name}" for name in ("run", "plan", "reproduce", "evaluate", "doctor")},
     **{name: f"inference.{name}" for name in ("predict", "embed", "generate", "chat", "inspect")},
     "push": "publish.push",
     "recipes": "recipe.bundled",

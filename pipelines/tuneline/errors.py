@@ -1,7 +1,8 @@
 """The one error that users are meant to see."""
 
 import difflib
-from collections.abc import Iterable, Iterator
+import traceback
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 
@@ -16,6 +17,10 @@ def unknown(what: str, name: object, valid: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(str(name).casefold(), folded, n=1):
         return f"unknown {what} '{name}'; did you mean '{folded[nearest[0]]}'?"
     return f"unknown {what} '{name}'; choose from: {', '.join(names) or '(none)'}"
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]
 
 
 @contextmanager
@@ -34,3 +39,17 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, signal: int, message: str) -> None:
         super().__init__(message)
         self.signal = signal
+
+
+def releasing_frames[T](work: Callable[[], T]) -> T:
+    """A notebook keeps the last traceback, whose frames would keep the model on the GPU."""
+    try:
+        return work()
+    except BaseException as error:
+        link: BaseException | None = error
+        while link:
+            traceback.clear_frames(link.__traceback__)
+            if isinstance(error, KeyboardInterrupt | UserError):  # a cleared frame still holds its function's closure
+                link.__traceback__ = None
+            link = link.__cause__ or link.__context__
+        raise

@@ -1,7 +1,8 @@
 """Reading from the Hub: pinned revisions, and refusals in words that say what to do."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 lazy from huggingface_hub import _CACHED_NO_EXIST, HfApi, errors, hf_hub_download, try_to_load_from_cache
@@ -21,6 +22,10 @@ def explained(repo_id: str, repo_type: str = "model") -> Iterator[None]:
     except errors.RevisionNotFoundError as error:
         raise UserError(f"the {repo_type} {repo_id} has no such revision") from error
     except (errors.HfHubHTTPError, errors.HFValidationError) as error:
+        if isinstance(error, errors.HfHubHTTPError) and _is_passing(error):
+            raise UserError(
+                f"the Hub answered HTTP {error.response.status_code} for {repo_id}; try again later"
+            ) from error
         status = f" (HTTP {error.response.status_code})" if isinstance(error, errors.HfHubHTTPError) else ""
         raise UserError(
             f"'{repo_id}' is no local file or folder, and the Hub does not serve a {repo_type} of that name{status}. "
@@ -32,6 +37,10 @@ def explained(repo_id: str, repo_type: str = "model") -> Iterator[None]:
         ) from error
 
 
+def _is_passing(error: errors.HfHubHTTPError) -> bool:
+    return error.response.status_code == 429 or error.response.status_code >= 500
+
+
 def pin_revision(repo_id: str, revision: str | None, repo_type: str) -> str:
     """The commit that `revision` stands for now; without a network, the one it stood for last time."""
     if Path(repo_id).exists():  # the libraries would load this in place of the Hub's
@@ -39,8 +48,15 @@ def pin_revision(repo_id: str, revision: str | None, repo_type: str) -> str:
             f"'{repo_id}' is in the working directory, but a recipe's relative paths start at the recipe file. "
             "Give the path from there, or move it away if the Hub id is meant."
         )
+    resolve = partial(HfApi().resolve_revision, repo_id, repo_type=repo_type, revision=revision)
     with explained(repo_id, repo_type):
-        return HfApi().resolve_revision(repo_id, repo_type=repo_type, revision=revision).resolved
+        try:
+            return resolve().resolved
+        except errors.HfHubHTTPError as error:
+            if _is_passing(error):  # the client turns to its cache when the Hub is down, but not when it is busy
+                with suppress(errors.RevisionResolutionError):
+                    return resolve(local_files_only=True).resolved
+            raise
 
 
 def fetch(repo_id: str, filename: str, revision: str | None) -> Path | None:

@@ -22,7 +22,7 @@ _REHASH_BELOW = 2**23
 
 def write_text(path: Path, text: str) -> None:
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    partial.write_text(text, encoding="utf-8")
+    partial.write_text(text, encoding="utf-8", newline="\n")  # on Windows too, so that its bytes can be compared
     commit(partial, path)
 
 

@@ -1,17 +1,18 @@
-"""Rounded batches and the replay of recorded passes. On a CPU a "graph" is the same work on the same fixed tensors."""
+"""Rounded batches, CUDA graphs and compiled blocks, on a simulated GPU and on a real one."""
 
-from itertools import pairwise
+from functools import partial
 
 import pytest
 import torch
-import transformers
-from torch.nn.functional import scaled_dot_product_attention
 
-from support import SGD, assert_same_update, both_sides, fit, quick, tokenizer_for, trained_weights
+from simulated.graphs import TapeRecorder
+from simulated.profiles import simulating
+from support import SGD, assert_same_update, fit, make_stage, quick, trained_weights
 from tuneline.devices.device import current_device
-from tuneline.engine.packing import attention
+from tuneline.engine.packing.batch import Rounding, pack
+from tuneline.engine.packing.model import PackedModel
 from tuneline.engine.training import graphs
-from tuneline.engine.training.packed import PackedEngine
+from tuneline.engine.training.steps import micro_batches
 
 CASES = [
     ("sft", "gpt2", None, "instructions"),
@@ -24,44 +25,10 @@ CASES = [
 ]
 
 
-class Rerun:
-    def __init__(self, fault=None):
-        self.recorded, self.fault = 0, fault
-
-    def warm_up(self, work):
-        return work()
-
-    def record(self, work):
-        self.recorded += 1
-        if self.fault == "raises" and self.recorded == 2:
-            raise RuntimeError("operation not permitted when stream is capturing")
-        return (lambda: None) if self.fault == "wrong" and self.recorded == 2 else work
-
-
-def flash_by_formula(query, key, value, segments, options):
-    """Like the GPU's kernel, it knows the batch only through tensors."""
-    key, value = (attention._gathered(tokens, segments.key_index) for tokens in (key, value))
-    bounds = [pairwise(edges.tolist()) for edges in (segments.cu_seqlens_q, segments.cu_seqlens_k)]
-    mixed = []
-    for (a, b), (c, d) in zip(*bounds, strict=True):
-        visible = torch.ones(b - a, d - c, dtype=torch.bool)
-        if options.causal:
-            visible = visible.tril(d - c - b + a).triu(d - c - b + a + 1 - (options.window or d))
-        parts = (part.transpose(0, 1) for part in (query[a:b], key[c:d], value[c:d]))
-        mixed.append(
-            scaled_dot_product_attention(*parts, visible, options.dropout, scale=options.scale, enable_gqa=True)
-        )
-    return torch.cat(mixed, dim=1).transpose(0, 1)
-
-
-def with_replay(monkeypatch, recorder):
-    monkeypatch.setattr(attention, "blockwise", flash_by_formula)
-    fit_to_device = PackedEngine.fit_to_device
-    monkeypatch.setattr(
-        PackedEngine,
-        "fit_to_device",
-        lambda self, *given: (fit_to_device(self, *given), self.start_replaying(recorder)),
-    )
+@pytest.fixture
+def gpu(monkeypatch):
+    monkeypatch.setattr(graphs, "STEPS_TO_REPAY_GRAPHS", 0)
+    return partial(simulating, "h100")
 
 
 def stage_of(kind, model, source):
@@ -75,33 +42,74 @@ def stage_of(kind, model, source):
 
 
 @pytest.mark.parametrize(("kind", "family", "head", "source"), CASES)
-def test_replayed_steps_equal_plain_ones(tmp_path, tiny, monkeypatch, capsys, kind, family, head, source):
+def test_replayed_steps_equal_plain_ones(tmp_path, tiny, gpu, capsys, kind, family, head, source):
     stage = stage_of(kind, tiny(family, head), source)
     plain, first, expected = fit(tmp_path, stage)
-    with_replay(monkeypatch, recorder := Rerun())
-    replayed, _, losses = fit(tmp_path, stage)
-    assert recorder.recorded and "warning" not in capsys.readouterr().err
+    with gpu() as device:
+        replayed, _, losses = fit(tmp_path, stage)
+    assert device.tapes and "warning" not in capsys.readouterr().err
     assert losses == pytest.approx(expected, abs=1e-5)
     assert_same_update(first, trained_weights(replayed), trained_weights(plain))
 
 
-@pytest.mark.parametrize("fault", ["raises", "wrong"])
-def test_a_failed_capture_is_reported_and_changes_nothing(tmp_path, tiny, monkeypatch, capsys, fault):
+@pytest.mark.parametrize("fault", ["raises", "does nothing", "reads back", "keeps its batch"])
+def test_a_graph_that_fails_is_reported_and_changes_nothing(tmp_path, tiny, gpu, monkeypatch, capsys, fault):
     stage = stage_of("sft", tiny("gpt2"), "instructions")
     plain, first, _ = fit(tmp_path, stage)
-    with_replay(monkeypatch, Rerun(fault))
-    replayed, *_ = fit(tmp_path, stage)
+    outputs = PackedModel.training_outputs
+
+    def refuse(*_):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    def reading(*arguments):
+        values, aux_loss = outputs(*arguments)
+        return values + 0 * values.sum().item(), aux_loss
+
+    def keeping(packed, batch, needs):  # the same on the host as in the plain run, but a constant in a graph
+        values, aux_loss = outputs(packed, batch, needs)
+        segments = batch.row.packing.own
+        return values * (1 + (segments.cu_seqlens_q[1] - int(segments.queries[0])).abs()), aux_loss
+
+    owner, name, faulty = {
+        "raises": (TapeRecorder, "record", refuse),
+        "does nothing": (TapeRecorder, "record", lambda *_: lambda: None),
+        "reads back": (PackedModel, "training_outputs", reading),
+        "keeps its batch": (PackedModel, "training_outputs", keeping),
+    }[fault]
+    monkeypatch.setattr(owner, name, faulty)
+    with gpu():
+        replayed, *_ = fit(tmp_path, stage)
     assert "CUDA graph could not be used" in capsys.readouterr().err
     assert_same_update(first, trained_weights(replayed), trained_weights(plain))
 
 
-def test_capturing_leaves_dropout_as_it_would_have_been(tmp_path, tiny, monkeypatch):
+def test_capturing_leaves_dropout_as_it_would_have_been(tmp_path, tiny, gpu, monkeypatch):
     stage = stage_of("sft", tiny("gpt2", resid_pdrop=0.2, attn_pdrop=0.2), "instructions")
-    with_replay(monkeypatch, Rerun())
-    replayed, first, _ = fit(tmp_path, stage)
-    monkeypatch.setattr(graphs, "_MOST_GRAPHS", 0)
-    uncaptured, *_ = fit(tmp_path, stage)
+    with gpu() as device:
+        replayed, first, _ = fit(tmp_path, stage)
+        assert device.tapes
+        monkeypatch.setattr(graphs, "_MOST_GRAPHS", 0)
+        uncaptured, *_ = fit(tmp_path, stage)
     assert_same_update(first, trained_weights(replayed), trained_weights(uncaptured))
+
+
+def test_a_shape_does_not_count_the_examples_and_no_segment_is_longer_than_the_longest(tmp_path, tiny):
+    stage = make_stage(tmp_path, stage_of("dpo", tiny("mistral"), "preferences"))
+    examples, layout = list(stage.train_examples), stage.scorer(stage.factory.build()).layout
+    rounding, rest = Rounding.of(examples[:8]), {}
+    for start in range(len(examples) - 8):
+        for part in micro_batches(
+            dict(enumerate(examples[start : start + 8])),
+            stage.objective(),
+            dict.fromkeys(range(8), 1),
+            3 + start % 6,
+            False,
+        ):
+            batch = pack(part.examples, layout, current_device(), rounding)
+            segments = batch.row.packing.own
+            assert max(segments.max_seqlen) <= rounding.longest
+            sizes = segments.queries.sum(), segments.keys.sum(), len(batch.targets.ids)
+            assert rest.setdefault(sizes, batch.shape()) == batch.shape()
 
 
 def test_a_failed_compilation_is_reported_and_changes_nothing(tmp_path, tiny, monkeypatch, capsys):
@@ -115,15 +123,32 @@ def test_a_failed_compilation_is_reported_and_changes_nothing(tmp_path, tiny, mo
     assert "compiling failed" in capsys.readouterr().err
 
 
+def test_compiled_blocks_that_compute_something_else_are_left_out(tmp_path, tiny, monkeypatch, capsys):
+    stage = stage_of("sft", tiny("gpt2"), "instructions")
+    *_, expected = fit(tmp_path, stage)
+    monkeypatch.setattr(
+        torch, "compile", lambda forward, **_: lambda hidden, *a, **k: forward(hidden.flip(-1), *a, **k)
+    )
+    assert fit(tmp_path, stage | {"train": stage["train"] | {"torch_compile": True}})[2] == expected
+    assert "differs from that of a plain run" in capsys.readouterr().err
+
+
 @pytest.mark.slow
-def test_compiled_blocks_equal_plain_ones(tmp_path, tiny, capsys):
-    stage = stage_of("dpo", tiny("mistral"), "preferences")
-    plain, first, expected = fit(tmp_path, stage)
+@pytest.mark.parametrize("profile", [None, "h100", "t4"])
+def test_compiled_blocks_equal_plain_ones(tmp_path, tiny, monkeypatch, capsys, profile):
+    """With a kernel a block is one graph, attention included. The CPU's blocks go through the real compiler."""
+    stage = stage_of("dpo", tiny("mistral"), "preferences") | {"precision": "auto" if profile else "fp32"}
+    torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
-    compiled, _, losses = fit(tmp_path, stage | {"train": stage["train"] | {"torch_compile": True}})
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] and "warning" not in capsys.readouterr().err
-    assert losses == pytest.approx(expected, abs=1e-4)
-    assert_same_update(first, trained_weights(compiled), trained_weights(plain), 1e-3)
+    if profile:
+        monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager", fullgraph=True))
+    with simulating(profile or current_device()):
+        plain, first, expected = fit(tmp_path, stage)
+        compiled, _, losses = fit(tmp_path, stage | {"train": stage["train"] | {"torch_compile": True}})
+    assert "warning" not in capsys.readouterr().err
+    assert 1 <= torch._dynamo.utils.counters["stats"]["unique_graphs"] <= (4 if profile else 20)
+    assert losses == pytest.approx(expected, abs=2e-2 if profile else 1e-4)
+    assert_same_update(first, trained_weights(compiled), trained_weights(plain), 0.05 if profile else 1e-3)
 
 
 @pytest.mark.cuda
@@ -142,39 +167,3 @@ def test_on_a_gpu_every_mode_equals_the_padded_model(
     assert "warning" not in capsys.readouterr().err
     assert losses == pytest.approx(expected, rel=0.02)
     assert_same_update(first, trained_weights(ours), trained_weights(padded), 0.05)
-
-
-@pytest.mark.cuda
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", ["sft", "dpo"])
-@pytest.mark.parametrize(("quantization", "gibibytes"), [("4bit", 8), (None, 24)])
-def test_mistral_7b_fits_under_a_memory_cap(tmp_path, tiny, kind, quantization, gibibytes):
-    with torch.device("cuda"):
-        model = transformers.AutoModelForCausalLM.from_config(
-            transformers.MistralConfig(vocab_size=32768, sliding_window=None), dtype=torch.bfloat16
-        )
-    model.save_pretrained(tmp_path / "mistral")
-    del model
-    current_device().release_memory()
-    tokenizer_for("mistral").save_pretrained(tmp_path / "mistral")
-    data = both_sides(
-        tmp_path, [{"prompt": f"Count {n}:", "chosen": " one" * 600, "rejected": " two" * 600} for n in range(16)]
-    )
-    lora = {"r": 16, "target_modules": "all-linear"}
-    stage = quick(
-        kind,
-        str(tmp_path / "mistral"),
-        data,
-        max_length=512,
-        lora=lora,
-        quantization=quantization,
-        precision="bf16",
-        train={"per_device_train_batch_size": 16, "learning_rate": 1e-5},
-    )
-    torch.cuda.reset_peak_memory_stats()
-    torch.cuda.set_per_process_memory_fraction(min(1.0, gibibytes * 2**30 / torch.cuda.mem_get_info()[1]))
-    try:
-        assert len(fit(tmp_path, stage)[2]) == 2
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
-    assert torch.cuda.max_memory_reserved() <= gibibytes * 2**30

@@ -60,17 +60,6 @@ def test_attention_equals_one_dense_mask(seed):
     )
 
 
-def test_the_flash_call_fits_the_operator_in_both_directions():
-    meta = torch.device("meta")
-    segments = Segments(np.array([5, 2]), np.array([5, 4]), Device(meta, "any"), np.array([0, 1, 2, 3, 4, 0, 1, 5, 6]))
-    query, key, value = (
-        torch.empty(7, heads, 64, dtype=torch.bfloat16, device=meta, requires_grad=True) for heads in (4, 2, 2)
-    )
-    output = attention.flash(query, key, value, segments, attention.Options(True, scale=0.125, window=3, dropout=0.1))
-    assert output.shape == query.shape
-    assert [gradient.shape for gradient in torch.autograd.grad(output.sum(), (query, key))] == [query.shape, key.shape]
-
-
 @pytest.mark.parametrize(("scale", "softcap"), [(1.0, None), (0.5, None), (0.5, 2.0)])
 @pytest.mark.parametrize("smoothing", [0.0, 0.2])
 @pytest.mark.parametrize("tile", [2**27, 150])

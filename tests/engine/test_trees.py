@@ -13,7 +13,7 @@ from tuneline.data.encoding import store
 from tuneline.data.example import Example, Node
 from tuneline.devices.device import current_device
 from tuneline.engine.layout import Layout
-from tuneline.engine.packing.batch import pack
+from tuneline.engine.packing.batch import Rounding, pack
 from tuneline.engine.packing.model import PackedModel
 from tuneline.engine.scorer import Scorer
 from tuneline.engine.training.memory import set_activation_checkpointing
@@ -63,7 +63,7 @@ def test_any_tree_has_the_loss_and_gradients_of_its_paths_run_alone(tiny, seed):
 
     examples, packed = list(map(Example.tree, forests)), PackedModel(model, "causal")
     set_activation_checkpointing(model, seed % 4 == 3)
-    batch = pack(examples, packed.layout, current_device(), rounded=seed % 4 == 1)
+    batch = pack(examples, packed.layout, current_device(), Rounding.of(examples) if seed % 4 == 1 else None)
     with packed.active():
         loss = CrossEntropy().sums(packed.log_probs(batch), batch.targets)["loss"]
         gradients = torch.autograd.grad(loss, model.parameters())

@@ -73,7 +73,7 @@ def test_every_recipe_runs_with_tiny_models_in_place_of_the_hubs(tmp_path, tiny,
     write_rows(tmp_path / "chats.jsonl", sample("instructions"))
     write_rows(tmp_path / "pairs.jsonl", sample("preferences"))
     (tmp_path / "reviews.csv").write_text(
-        "Review,Rating\n" + "".join(f'"{row["text"]}",{row["label"]}\n' for row in sample("reviews"))
+        "Title,Review,Rating\n" + "".join(f'Mine,"{row["text"]}",{row["label"]}\n' for row in sample("reviews"))
     )
     (tmp_path / "recipe.yaml").write_text(text)
     stages = build_recipe({"name": "page"} | documents.parse(text), tmp_path).stages

@@ -41,6 +41,7 @@ STILL_THERE = {
     "_cast_input_dtype": lambda name: hasattr(LoraLayer, name) and calls(inspect.getmodule(LoraLayer), name),
     "_checkpoint_wrapped_module": lambda name: hasattr(checkpoint_wrapper(torch.nn.ReLU()), name),
     "_compute_score_from_stats": lambda name: hasattr(sacrebleu.BLEU, name) and hasattr(sacrebleu.CHRF, name),
+    "_efficient_attention_forward": lambda name: hasattr(torch.ops.aten, name),
     "_extract_corpus_statistics": lambda name: hasattr(sacrebleu.BLEU, name) and hasattr(sacrebleu.CHRF, name),
     "_flash_attention_forward": lambda name: hasattr(torch.ops.aten, name),
     "_foreach_zero_": lambda name: hasattr(torch, name),
@@ -75,4 +76,4 @@ def test_the_source_uses_no_other():
                 used.add(node.value.rstrip("."))
     overridden = {name for name in defined if any(hasattr(each, name) for each in (trl.SFTTrainer, trl.DPOTrainer))}
     private = {name for name in (used - defined) | overridden if re.fullmatch(r"_[a-zA-Z]\w*", name)}
-    assert private == STILL_THERE.keys() - {"grad_scale"}
+    assert private - {"_exit"} == STILL_THERE.keys() - {"grad_scale"}  # `os._exit` is public

@@ -4,17 +4,19 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import nullcontext
 from importlib import import_module
 
 import pytest
 import torch
 import transformers
-from huggingface_hub import constants
+from huggingface_hub import HfApi, constants
 
 import tuneline
 from publish.stand_in import TOKEN, Repo, StandIn
 from support import cli, quick, write_recipe
 from tuneline import UserError
+from tuneline.hub import pin_revision
 from tuneline.models.locate import ModelRef
 
 
@@ -175,3 +177,34 @@ def test_a_stranger_loads_each_kind_of_model_by_its_id(tmp_path, tiny, tour, hub
         cli("generate", "me/adapter", "Hello", env=environment("empty")).stdout
         == cli("generate", folders["adapter"], "Hello", env=environment("mine")).stdout
     )
+
+
+@pytest.mark.parametrize(
+    ("answer", "message"),
+    [
+        ("server error (503 Service Unavailable)", None),
+        ("client error (403 Forbidden)", r"refused the token \(HTTP 403"),
+    ],
+)
+def test_xet_s_errors_are_read_too(tour, hub, monkeypatch, answer, message):
+    commit, faults = HfApi.create_commit, [ConnectionError(f"Network error: Request error: HTTP status {answer}")]
+
+    def failing_once(*args, **kwargs):
+        if faults:
+            raise faults.pop()
+        return commit(*args, **kwargs)
+
+    monkeypatch.setattr(HfApi, "create_commit", failing_once)
+    with pytest.raises(UserError, match=message) if message else nullcontext():
+        tuneline.push(tour.folder / "sft", "me/model")
+    assert hub.repos["me/model"].commits == (message is None)
+
+
+def test_a_busy_hub_is_not_a_missing_model(tmp_path, hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    hub.repos |= {"me/cached": Repo(False), "me/new": Repo(False)}
+    known = pin_revision("me/cached", None, "model")
+    hub.faults += [("/api/models/", 429)] * 2
+    assert pin_revision("me/cached", None, "model") == known
+    with pytest.raises(UserError, match="HTTP 429 for me/new; try again later"):
+        pin_revision("me/new", None, "model")

@@ -18,6 +18,7 @@ def test_two_processes_equal_one_in_every_kind_of_stage(tmp_path, tiny):
     stages = every_kind(tiny, dropout=0.0, **SGD, per_device_train_batch_size=2)
     stages |= {"trl": stages["dpo"] | {"engine": "trl"}, "trainer": stages["mlm"] | {"engine": "trainer"}}
     stages["sft"]["micro_batch_tokens"] = 80
+    stages["trl"]["data"] = stages["dpo"]["data"] | {"limit": 23}  # whose last step is not shared evenly
     stages["merge"] = {"kind": "merge", "model": "stage:dpo"}
     cli("run", write_recipe(tmp_path, **stages), "--out", tmp_path / "two", processes=2)
     two = tuneline.run(tmp_path / "recipe.yaml", tmp_path / "two")
@@ -50,36 +51,74 @@ def test_two_packed_processes_equal_trl(tmp_path, tiny):
         assert_same_update(saved_weights(tiny("mistral")), saved_weights(run.model(kind)), expected)
 
 
-@pytest.mark.slow
-def test_a_packed_step_on_a_sharded_model_and_its_saved_adapter(tmp_path, tiny):
-    lora = {"r": 2, "target_modules": "all-linear"}
-    data = both_sides(tmp_path, text_rows("sft")[:4])
-    first = tuneline.run(write_recipe(tmp_path, a=quick("sft", tiny("llama"), data, lora=lora)), tmp_path / "first")
-    stages = {
-        "stacked": quick("sft", str(first.model("a")), data, 1, lora=lora, train=SGD),
-        "full": quick("sft", tiny("gpt2"), data, 1, train=SGD),
-    }
-    recipe = write_recipe(tmp_path, **stages)
-    launch = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
+def on_two_ranks(script, *arguments):
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    paths = os.pathsep.join([str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
     done = subprocess.run(
-        [*launch, ROOT / "tests" / "runner" / "on_a_mesh.py", recipe, tmp_path],
+        [*launch, "--nproc-per-node=2", "-m", f"simulated.{script}", *map(str, arguments)],
         capture_output=True,
         text=True,
-        env=os.environ | {"ACCELERATE_USE_CPU": "true"},
+        env=os.environ | {"PYTHONPATH": paths},
+        timeout=400,
     )
-    assert done.returncode == 0, done.stderr[-3000:]
-    expected = tuneline.run(recipe, tmp_path / "plain")
-    for name in stages:
-        torch.testing.assert_close(
-            saved_weights(tmp_path / name), saved_weights(expected.model(name)), atol=1e-6, rtol=0
-        )
+    assert done.returncode == 0, "\n".join(line for line in done.stderr.splitlines() if "[rank1]" not in line)[-9000:]
+    return done.stderr
+
+
+def assert_equals_one_process(recipe, folder):
+    two, one = tuneline.run(recipe, folder), tuneline.run(recipe, folder.with_name("one"))
+    for name, expected in one.metrics.items():
+        ours, tolerance = two.metrics[name], 2e-2 if expected.get("precision") == "bf16" else 1e-4
+        assert (ours["engine"], ours["hardware"]["processes"]) == (expected["engine"], 2)
+        for key in ("loss", "grad_norm"):
+            histories = ([entry[key] for entry in each["history"]] for each in (ours, expected))
+            assert next(histories) == pytest.approx(next(histories), rel=3 * tolerance, abs=1e-5), (name, key)
+        for moment in ("before", "after"):
+            assert ours[moment].get("loss", 0) == pytest.approx(expected[moment].get("loss", 0), rel=tolerance), name
+        if tolerance < 1e-3:
+            assert ours["after"] == pytest.approx(expected["after"], rel=tolerance), name
+        weights = saved_weights(two.model(name)), saved_weights(one.model(name))
+        torch.testing.assert_close(*weights, atol=tolerance / 4, rtol=0)
+    return two
+
+
+def in_steps_of_eight(stages):
+    """So that a step has the same examples in any number of processes."""
+    return {name: stage if name == "merge" else stage | {"global_batch_size": 8} for name, stage in stages.items()}
+
+
+@pytest.mark.slow
+def test_fsdp2_equals_one_process_in_every_kind_of_stage_and_resumes(tmp_path, tiny):
+    stages = every_kind(tiny, dropout=0.0, **SGD | {"max_grad_norm": 1.0}, num_train_epochs=1)
+    sft, half, adam = (
+        stages["sft"],
+        tiny("llama", dtype=torch.bfloat16),
+        {"optim": "adamw_torch_fused", "adam_epsilon": 1.0},
+    )
+    stages |= {
+        "merge": {"kind": "merge", "model": "stage:dpo"},
+        "clm": sft | {"kind": "clm", "lora": None, "data": stages["mlm"]["data"], "train": sft["train"] | adam},
+        "bert": stages["mlm"] | {"model": tiny("bert"), "micro_batch_tokens": 60},
+        "t5": stages["translation"] | {"model": tiny("t5")},
+        "trl": stages["dpo"] | {"engine": "trl"},
+        "half": stages["dpo"] | {"model": half, "lora": None, "precision": "bf16", "micro_batch_tokens": 150},
+        "qlora": sft | {"model": half, "quantization": "4bit", "precision": "bf16"},
+    }
+    stages["half"]["train"] = sft["train"] | {"activation_checkpointing": True}
+    recipe = write_recipe(tmp_path, **in_steps_of_eight(stages))
+    on_two_ranks("fsdp", recipe, tmp_path / "two", 1)
+    two = assert_equals_one_process(recipe, tmp_path / "two")
+    assert {metrics["resumed_from_step"] for name, metrics in two.metrics.items() if name != "merge"} == {1}
+    assert two.metrics["half"]["history"][0]["rewards/margins"] == 0  # the reference went through the same shards
+
+
+@pytest.mark.slow
+def test_two_gpus_replay_graphs_and_one_of_them_survives_running_out_of_memory(tmp_path, tiny):
+    stages = every_kind(tiny, dropout=0.0, **SGD, ddp_bucket_cap_mb=1)
+    recipe = write_recipe(tmp_path, **in_steps_of_eight({name: stages[name] for name in ("mlm", "sft", "dpo")}))
+    said = on_two_ranks("two_gpus", recipe, tmp_path / "two")
+    assert "could not be used" not in said
+    assert_equals_one_process(recipe, tmp_path / "two")
 
 
 @pytest.mark.slow

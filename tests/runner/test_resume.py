@@ -87,7 +87,7 @@ def wait_for_step(stage, step, running):
             for _, found, _ in os.walk(stage / "checkpoints" / folder)
             for name in found
         ]
-        if (stage / "model.partial").exists() or any(
+        if (stage / "checkpoints" / "trained.json").exists() or any(
             int(number) >= step for name in names for number in re.findall(r"checkpoint-(\d+)", name)
         ):
             return
@@ -129,7 +129,10 @@ def test_two_processes_survive_a_kill_and_a_ctrl_c(tmp_path, tiny):
     recipe = write_recipe(tmp_path, **{name: stages[name] for name in ("mlm", "sft", "dpo")})
     for name, stop in (("mlm", signal.SIGKILL), ("dpo", signal.SIGINT)):
         launcher = psutil.Popen(
-            command("run", recipe, "--out", tmp_path / "killed", processes=2), stderr=subprocess.PIPE, text=True
+            command("run", recipe, "--out", tmp_path / "killed", processes=2),
+            stderr=subprocess.PIPE,
+            text=True,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job would ignore it
         )
         wait_for_step(tmp_path / "killed" / name, STEPS_AN_EPOCH + 3, lambda launcher=launcher: launcher.poll() is None)
         for process in [launcher, *launcher.children(recursive=True) * (stop == signal.SIGKILL)]:

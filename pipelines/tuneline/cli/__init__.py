@@ -1,13 +1,12 @@
 """The command line: parse, call the function of the same name, print."""
 
-import os
 import sys
 
 import typer
 
 from tuneline.cli import models, pipeline
 from tuneline.errors import UserError
-from tuneline.imports import own_process
+from tuneline.imports import as_own_process
 lazy from tuneline.console import say
 
 app = typer.Typer(
@@ -22,13 +21,23 @@ app.add_typer(models.commands)
 
 
 def main() -> None:
-    own_process()
+    as_own_process(_command)
+
+
+def _command() -> int:
+    """Its exit status."""
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        app(prog_name="tuneline")
+        try:
+            app(prog_name="tuneline")
+        finally:
+            sys.stdout.flush()
+    except SystemExit as ending:
+        return int(ending.code or 0)
     except BrokenPipeError:  # as when piped into `head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        pass
     except (UserError, OSError) as error:
         say(f"error: {error}", "red")
-        sys.exit(2)
+        return 2
+    return 0

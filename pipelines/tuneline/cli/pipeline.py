@@ -76,3 +76,11 @@ def evaluate(
     (show.as_json if json else show.metrics)(
         tuneline.evaluate(model, kind, data, overrides or (), reference, trust_remote_code)
     )
+
+
+@commands.command()
+def doctor(json: Json = False) -> None:
+    """Check and time each fast path on this device; exit with 1 if one is wrong."""
+    report = tuneline.doctor()
+    (show.as_json if json else show.doctor)(report)
+    raise typer.Exit(0 if report["sound"] else 1)

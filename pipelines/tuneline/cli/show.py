@@ -154,3 +154,23 @@ def recipes(texts: dict[str, str]) -> None:
             [title, ""],
             [(name, re.sub(r"^(#|description:) *", "", text.splitlines()[0])) for name, text in chosen.items()],
         )
+
+
+def doctor(report: dict[str, Any]) -> None:
+    hardware = report["hardware"] | {"memory": decimal(report["hardware"]["memory_bytes"]), "memory_bytes": None}
+    for facts in (hardware, report["versions"]):
+        line(", ".join(f"{name}: {value}" for name, value in facts.items() if value is not None))
+    native = " and ".join(report["native_half_types"]) or "no half type"
+    line(f"precision: {report['precision']}, as the device computes natively in {native}")
+
+    def row(path: dict[str, Any]) -> list[str]:
+        times = ("" if path[name] is None else f"{path[name]:,.1f}" for name in ("milliseconds", "stock_milliseconds"))
+        gap = "" if path["gradient_gap"] is None else f"{path['gradient_gap']:.1g}"
+        return [path["path"], "yes" if path["used"] else "no", *times, gap, path["why"]]
+
+    table(["path", "used", "ms", "stock ms", "gradient gap", "why"], map(row, report["paths"]))
+    line(
+        "All that is used is sound."
+        if report["sound"]
+        else "Something is wrong here. Please report it, with this output."
+    )

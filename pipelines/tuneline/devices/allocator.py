@@ -5,6 +5,7 @@ again, page by page. That can take a third of a step.
 """
 
 import ctypes
+import mmap
 import os
 import platform
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ import psutil
 
 HUGE_PAGES, KERNEL_CACHES = "THP_MEM_ALLOC_ENABLE", ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY")
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # mallopt's parameters
+_PAGE_OUT = 21  # madvise's MADV_PAGEOUT
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
@@ -45,12 +47,10 @@ def reusing_memory() -> Iterator[None]:
 class Ceiling:
     """Blocks of ever new sizes leave holes that nothing fits. Called after each step, this keeps them few."""
 
-    def __init__(self, enabled: bool) -> None:
-        self.enabled, self.process, self.needed, self.steps = enabled, psutil.Process(), 0, 0
+    def __init__(self) -> None:
+        self.process, self.needed, self.steps = psutil.Process(), 0, 0
 
     def keep(self) -> None:
-        if not self.enabled:
-            return
         resident = self.process.memory_info().rss
         self.steps += 1
         if self.steps <= 3:  # what a few steps touch when they start without holes
@@ -63,3 +63,10 @@ class Ceiling:
 def give_back() -> None:
     if _GLIBC:
         _GLIBC.malloc_trim(0)
+
+
+def page_out(address: int, size: int) -> None:
+    """Tell Linux that these bytes will not be needed soon. Those that are mapped from a file leave the memory."""
+    if _GLIBC and size >= 2**20:
+        start = address - address % mmap.PAGESIZE
+        _GLIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(address + size - start), _PAGE_OUT)

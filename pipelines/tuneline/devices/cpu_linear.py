@@ -22,16 +22,32 @@ _MOST_BYTES = 2**31  # of a model's rearranged copies
 def _gains(weight: Tensor, dtype: torch.dtype) -> bool:
     device = current_device()
     native = dtype == torch.float32 or (dtype == torch.bfloat16 and device.has_bf16)
-    return device.has_onednn and native and weight.numel() >= _LEAST_WEIGHTS
+    return device.has_onednn and native and weight.numel() >= _LEAST_WEIGHTS and not onednn_problem(dtype)
 
 
 def frozen_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
     """`linear` with this weight [out, in] and bias, in their dtype."""
-    dtype = weight.dtype
-    if not _gains(weight, dtype):
+    if not _gains(weight, weight.dtype):
         return partial(nn.functional.linear, weight=weight, bias=bias)
-    tiles = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous())
+    return _rearranged(weight, bias)
+
+
+def _rearranged(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    dtype, tiles = weight.dtype, torch.ops.mkldnn._reorder_linear_weight(weight.contiguous())
     return lambda inputs: torch.ops.mkldnn._linear_pointwise(inputs.to(dtype), tiles, bias, "none", [], "")
+
+
+@cache
+def onednn_problem(dtype: torch.dtype) -> str | None:
+    """Tried once, on small whole numbers, whose products are exact in any dtype."""
+    weight, inputs = (torch.arange(rows * 16).remainder(3).view(rows, 16).to(dtype) for rows in (32, 5))
+    try:
+        same = torch.equal(
+            _rearranged(weight, weight[:, 0].clone())(inputs).to(dtype), (inputs @ weight.T + weight[:, 0]).to(dtype)
+        )
+    except RuntimeError as error:
+        return str(error)
+    return None if same else "its products are not those of a plain layer"
 
 
 def frozen_layers(model: nn.Module, dtype: torch.dtype) -> list[Patch]:

@@ -1,5 +1,6 @@
 """Recording work as a CUDA graph."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -12,15 +13,23 @@ class CudaRecorder:
     def __init__(self) -> None:
         self.pool, self.stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
-    def warm_up(self, work: Callable[[], Any]) -> Any:
+    def warm_up(self, work: Callable[[], Any]) -> None:
+        """Raises if `work` waits for the GPU. In a capture that would fail too, and could leave the stream unusable."""
         self.stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self.stream):
-            result = work()
-        torch.cuda.current_stream().wait_stream(self.stream)
-        return result
+        mode = torch.cuda.get_sync_debug_mode()
+        try:
+            with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+                torch.cuda.set_sync_debug_mode("error")
+            with torch.cuda.stream(self.stream):
+                work()
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+            torch.cuda.current_stream().wait_stream(self.stream)
 
     def record(self, work: Callable[[], Any]) -> Callable[[], None]:
+        """Nothing is computed until the result is called."""
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self.pool, stream=self.stream):
+        # Other threads, such as NCCL's watchdog, may go on calling CUDA meanwhile.
+        with torch.cuda.graph(graph, pool=self.pool, stream=self.stream, capture_error_mode="thread_local"):
             work()
         return graph.replay

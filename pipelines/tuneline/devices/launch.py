@@ -15,6 +15,10 @@ def is_sharded() -> bool:
     return parse_flag_from_env("ACCELERATE_USE_FSDP") or parse_flag_from_env("ACCELERATE_USE_DEEPSPEED")
 
 
+def uses_fsdp2() -> bool:
+    return parse_flag_from_env("ACCELERATE_USE_FSDP") and os.environ.get("FSDP_VERSION") == "2"
+
+
 def processes_here() -> int:
     """How many processes share this machine's cores and memory."""
     return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
@@ -28,10 +32,16 @@ def state() -> PartialState:
         raise UserError("FSDP and DeepSpeed need GPUs; on a CPU launch with the `cpu` or `cpu-2` config")
     if (world := os.environ.get("WORLD_SIZE", "1")) != "1" and "MASTER_ADDR" not in os.environ:
         raise UserError(f"WORLD_SIZE is {world} but no launcher connects them; use `accelerate launch`")
+    if uses_fsdp2():  # or transformers would load weights in the first process alone; we shard as we load
+        os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"
     launched = PartialState(cpu=cpu)
     if cpu and _launcher_chose_one_thread():
         torch.set_num_threads(max(1, _cores() // processes_here()))
     return launched
+
+
+def is_on_cpu() -> bool:
+    return state().device.type == "cpu"
 
 
 def _launcher_chose_one_thread() -> bool:

@@ -84,7 +84,7 @@ def _widen_while_running(module: nn.Module, stack: ExitStack) -> None:
 
     def widen(*_: Any) -> None:
         for weight, data in stored:
-            weight.data = data.float()
+            weight.data = data.to(weight.device, torch.float32)  # a streamed block has just been moved
 
     def restore(*_: Any) -> None:
         for weight, data in stored:

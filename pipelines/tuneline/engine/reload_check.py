@@ -10,6 +10,7 @@ from torch import Tensor
 from tuneline.data.example import Example
 from tuneline.devices import launch
 from tuneline.devices.device import current_device
+from tuneline.devices.sharding import gathered_head
 from tuneline.engine.layout import Layout
 from tuneline.engine.padded import padded_logits
 from tuneline.errors import UserError
@@ -37,8 +38,8 @@ def checking_precision(model: Any, precision: str) -> str:
 def fingerprint_logits(model: Any, layout: Layout, sample: Sequence[Example], precision: str) -> dict[str, Any]:
     """An even spread of the model's logits, small enough to keep while the model makes room for its reloaded self."""
     precision = precision if launch.is_sharded() else checking_precision(model, precision)
-    with torch.no_grad(), current_device().autocast(precision):
-        logits = padded_logits(model.eval(), sample, layout, next(model.parameters()).device).float()
+    with torch.no_grad(), gathered_head(model), current_device().autocast(precision):
+        logits = padded_logits(model.eval(), sample, layout, current_device().torch_device).float()
     spread = (logits - logits.mean(-1, keepdim=True)).flatten()[:: 1 + logits.numel() // _LOGITS_KEPT]
     return {"precision": precision, "values": spread.tolist()}
 

@@ -11,9 +11,12 @@ from torch import Tensor
 
 from tuneline.console import say
 from tuneline.data.example import Example
+from tuneline.devices import launch
 from tuneline.devices.cpu_linear import frozen_layers
 from tuneline.devices.device import DTYPES, current_device
+from tuneline.devices.sharding import gathered_head, is_sharded, shard
 from tuneline.engine.batching import group_packed, group_padded, in_batches
+from tuneline.engine.generation.stock import ignores_left_padding
 from tuneline.engine.layout import Layout
 from tuneline.engine.packing.attention import Unpackable
 from tuneline.engine.packing.batch import pack
@@ -31,8 +34,9 @@ _BATCH_TOKENS = 2048
 @contextmanager
 def inferring(model: Any, precision: str) -> Iterator[None]:
     """All that goes with running a model without training it. It is left in eval mode."""
-    device, frozen = current_device(), frozen_layers(model.eval(), DTYPES[precision])
-    with torch.no_grad(), device.reusing_memory(), device.autocast(precision), patch_attrs(frozen):
+    device, frozen = current_device(), [] if is_sharded(model) else frozen_layers(model, DTYPES[precision])
+    head = gathered_head(model.eval())
+    with torch.no_grad(), head, device.reusing_memory(), device.autocast(precision), patch_attrs(frozen):
         yield
 
 
@@ -49,18 +53,25 @@ class Scorer:
 
     @classmethod
     def checked(cls, model: Any, head: Head, precision: str, engine: str = "auto") -> Scorer:
-        """Packed if the model passes the start-up check. If not, `auto` says why and `packed` stops."""
-        layout = Layout.of(model, head)
+        """Packed if the model passes the start-up check. If not, `auto` says why and `packed` stops.
+
+        Under FSDP2 the checks stream the model through the GPU, and then it is sharded.
+        """
+        layout, packed = Layout.of(model, head), None
         if engine in ("auto", "packed"):
             try:
-                return cls(model, layout, precision, checked_packing(model, head, precision))
+                packed = checked_packing(model, head, precision)
             except Unpackable as reason:
                 if engine == "packed":
                     raise cannot_be_packed(reason) from None
                 say(f"  using padded batches, since this model cannot be packed: {reason}")
-        if head == "causal":
+        if head == "causal" and packed is None:
             require_causal(model)
-        return cls(model, layout, precision, None)
+        if launch.uses_fsdp2():
+            if head == "causal" and not (packed and packed.decodes):
+                ignores_left_padding(model)  # remembered, since it cannot be tried on shards
+            shard(model, precision)
+        return cls(model, layout, precision, packed)
 
     def log_probs(self, examples: Any) -> list[np.ndarray]:
         """For each example, the log-probability of each of its targets."""
@@ -85,10 +96,13 @@ class Scorer:
         def run(indices: list[int]) -> list[np.ndarray]:
             batch = [examples[index] for index in indices]
             counts = [np.count_nonzero(example.weights) for example in batch]
-            return np.split(compute(batch).float().cpu().numpy(), np.cumsum(counts)[:-1])
+            values = compute(batch).float().cpu().numpy()
+            if self.precision == "fp16" and not np.isfinite(values).all():
+                raise UserError("this model's activations overflow in fp16; set its precision to fp32")
+            return np.split(values, np.cumsum(counts)[:-1])
 
         sizes = np.array([example.num_tokens for example in examples])
         order = np.argsort(-sizes, kind="stable").tolist()
         batches = (group_packed if self.packed else group_padded)(order, sizes, _BATCH_TOKENS)
         with inferring(self.model, self.precision), self.packed.active() if self.packed else nullcontext():
-            return in_batches(batches, run, "scoring")
+            return in_batches(batches, run, "scoring", "in step" if is_sharded(self.model) else "freely")

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from tuneline.data.example import Example, Node
-from tuneline.devices.device import DTYPES, current_device
+from tuneline.devices.device import DTYPES, current_device, is_out_of_memory
 from tuneline.engine.generation.cache import KVCache
 from tuneline.engine.generation.packed import next_logits
 from tuneline.engine.packing import attention, recurrent
@@ -41,9 +41,9 @@ def checked_packing(model: Any, head: Head, precision: str) -> PackedModel:
                 break
         else:
             raise Unpackable(problem)
-    except torch.OutOfMemoryError:
-        raise
     except MODEL_ERRORS as error:
+        if is_out_of_memory(error):
+            raise
         raise Unpackable(f"it fails on a packed row ({error})") from error
     packed.decodes = packed.decodes and any(_cache_agrees(packed, seed) for seed in range(_TRIES))
     if _kernels_keep_boundaries(packed.inner, precision):
@@ -147,21 +147,15 @@ def _describe_mask(local_size: int | None = None, use_vmap: bool = False, **_: A
 def _checking_attention(
     dtype: torch.dtype, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    """Packed attention, once the layer's mask has been compared with its arguments, and flash with the formula."""
+    """Packed attention, once the layer's mask is compared with its arguments and the kernels are tried in `dtype`."""
     mask, options = attention_mask, attention.Options.of(module, query, kwargs)
     if isinstance(mask, _Mask):
         window = mask.local_size and mask.local_size + (not options.causal)
         if mask.has_overlay or window != options.window:
             raise Unpackable("its attention mask is not a plain window, or not the window that its layers name")
         mask = None
-    output = attention.packed_attention(module, query, key, value, mask, **kwargs)
-    segments = kwargs["packing"].for_layer(module)
-    query, key, value = (each.squeeze(0).transpose(0, 1).to(dtype) for each in (query, key, value))
-    if attention.uses_flash(query, key, value, segments, options):
-        expected = attention.blockwise(query.float(), key.float(), value.float(), segments, options)
-        if relative_gap(attention.flash(query, key, value, segments, options), expected) > _ONE_KERNEL_TOLERANCE:
-            raise Unpackable("flash attention does not give the formula's result on this device")
-    return output
+    attention.kernel_of(query.to(dtype), value, kwargs["packing"].own, options)
+    return attention.packed_attention(module, query, key, value, mask, **kwargs)
 
 
 for _precision, _dtype in DTYPES.items():

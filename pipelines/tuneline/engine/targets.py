@@ -6,20 +6,23 @@ import numpy as np
 
 from tuneline.data.example import LABELS, SOURCE_IDS, TOKEN_TYPES, Example
 from tuneline.devices.device import Device
-from tuneline.objectives.base import IGNORE, Targets
+from tuneline.objectives.base import IGNORE, REFERENCE, Targets
 
 
-def targets_of(examples: Sequence[Example], device: Device, size: int | None = None) -> Targets:
-    """With `size`, they are padded to so many."""
+def targets_of(examples: Sequence[Example], device: Device, size: int = 0, completions: int = 0) -> Targets:
+    """They are padded to `size` tokens and to so many `completions`."""
     lengths = np.concatenate([example.completion_lengths() for example in examples])
     ids = np.concatenate([example.target_ids for example in examples]).astype(np.int64)
     weights = np.concatenate([example.weights[example.weights != 0] for example in examples])
-    padding = (0, (size or len(ids)) - len(ids))
+    padding, absent = (0, max(0, size - len(ids))), (0, max(0, completions - len(lengths)))
     names = sorted(examples[0].extras.keys() - {LABELS, TOKEN_TYPES, SOURCE_IDS})
+    extras = {name: np.concatenate([example.extras[name] for example in examples]) for name in names}
+    if REFERENCE in extras:
+        extras[REFERENCE] = np.pad(extras[REFERENCE], absent)
     return Targets(
         device.tensor(np.pad(ids, padding, constant_values=IGNORE)),
         device.tensor(np.pad(weights, padding)),
         device.tensor(np.pad(np.repeat(np.arange(len(lengths)), lengths), padding)),
-        len(lengths),
-        {name: device.tensor(np.concatenate([example.extras[name] for example in examples])) for name in names},
+        device.tensor(np.pad(np.ones(len(lengths), bool), absent)),
+        {name: device.tensor(values) for name, values in extras.items()},
     )

@@ -58,7 +58,7 @@ class TextGenerator:
         if head_of(model_ref) not in ("causal", "bare"):
             raise UserError(f"{model} does not continue text; try `tuneline predict`")
         self.params, self.seed, self.stop, self.tokenizer = params, seed, stop, load_tokenizer(model_ref)
-        self.precision = current_device().generation_precision(precision, load_config(model_ref).dtype)
+        self.precision = current_device().generation_precision(precision, load_config(model_ref))
         self.model = load_for_inference(model_ref, "causal", self.precision, quantization, spread=True)
         self.scorers = Scorers(self.model, "causal", self.precision)
         self.options = options

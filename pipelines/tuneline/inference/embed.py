@@ -53,9 +53,8 @@ def embed(
         if not 0 < len(listed) <= _MOST_COMPARED:
             raise UserError(f"a similarity matrix takes 1 to {_MOST_COMPARED:,} texts")
         rows = iter(listed)
-    embedder = _embedder(
-        locate_model(model, trust_remote_code=trust_remote_code), pooling, current_device().resolve_precision(precision)
-    )
+    model_ref = locate_model(model, trust_remote_code=trust_remote_code)
+    embedder = _embedder(model_ref, pooling, current_device().resolve_precision(precision, load_config(model_ref)))
 
     def stream() -> Iterator[dict[str, Any]]:
         while chunk := list(islice(rows, _TEXTS_AT_ONCE)):

@@ -22,7 +22,7 @@ from tuneline.errors import UserError
 from tuneline.inference.inputs import Texts, read_inputs
 from tuneline.inference.scorers import Scorers
 from tuneline.inference.translate import translate
-from tuneline.models.describe import Head, head_of, load_tokenizer, model_labels, trained_max_length
+from tuneline.models.describe import Head, head_of, load_config, load_tokenizer, model_labels, trained_max_length
 from tuneline.models.load import load_for_inference
 from tuneline.models.locate import locate_model
 
@@ -52,7 +52,10 @@ def predict(
         raise UserError("--beams is for translation, and at least 1")
     roles, answer = _TASKS[head]
     rows = read_inputs(texts, input, column, roles, model_ref.metadata.get("columns"))
-    tokenizer, precision = load_tokenizer(model_ref), current_device().resolve_precision(precision)
+    tokenizer, precision = (
+        load_tokenizer(model_ref),
+        current_device().resolve_precision(precision, load_config(model_ref)),
+    )
     loaded = load_for_inference(model_ref, head, precision)
     if takes_languages(tokenizer) and not (model_ref.metadata or loaded.generation_config.forced_bos_token_id):
         raise UserError(f"{model} does not say which languages to translate; a `translation` stage saves them with it")

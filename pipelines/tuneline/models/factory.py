@@ -9,12 +9,13 @@ import torch
 from transformers import set_seed
 
 from tuneline.devices import launch
+from tuneline.devices.streaming import outside_blocks
 from tuneline.errors import UserError
 from tuneline.models import load
 from tuneline.models.describe import Head, head_of
 from tuneline.models.locate import ModelRef
 from tuneline.models.lora import Weights, add_lora, save_adapter
-from tuneline.models.merge import load_merged, merge_adapter
+from tuneline.models.merge import load_merged, merge_adapter, rounded_layers
 from tuneline.models.save import save_model
 from tuneline.models.tokens import NewTokens
 from tuneline.models.towers import copy_processor, freeze_towers
@@ -61,7 +62,7 @@ class ModelFactory:
             model = load.build(self.config, self.head, self.labels)
             _freeze_untrained_parts(model)
         elif self.spec.lora is None:
-            model = self._plain(self.model_ref, torch.float32)
+            model = self._to_train_in_full(self.model_ref)
             self.tokens.prepare(model)
             _freeze_untrained_parts(model)
         else:
@@ -69,9 +70,18 @@ class ModelFactory:
             for weight in model.parameters():
                 if weight.requires_grad:
                     weight.data = weight.data.float()
-            if not launch.is_sharded():  # FSDP wants one dtype in each unit
+            if launch.uses_fsdp2() or not launch.is_sharded():  # FSDP1 and ZeRO want one dtype
                 load.halve_frozen_layers(model, self.precision)
         return load.place(model)
+
+    def _to_train_in_full(self, model_ref: ModelRef) -> Any:
+        """Under FSDP2 its blocks are widened to fp32 only as they are sharded, or each process would hold them all."""
+        if not launch.uses_fsdp2() or model_ref.base() or self.labels:
+            return self._plain(model_ref, torch.float32)
+        model = self._plain(model_ref, "auto")
+        for weight in outside_blocks(model):
+            weight.data = weight.data.float()
+        return model
 
     def _with_lora(self, model: Any) -> Any:
         assert self.spec.lora
@@ -102,13 +112,10 @@ class ModelFactory:
             )
         if self.model_ref and self.spec.lora:
             trained = {name: weights[name] for name, weight in model.named_parameters() if weight.requires_grad}
-            quantized = self.quantization and load.load_weights(
-                self.model_ref, self.head, "auto", self.quantization, self.labels, True
-            )
             whole = self._with_lora(self._plain(self.model_ref, torch.float32))
             whole.load_state_dict(trained, strict=False)
             whole.config.get_text_config().pad_token_id = model.config.get_text_config().pad_token_id
-            save_model(merge_adapter(whole, quantized), folder)
+            save_model(merge_adapter(whole, rounded_layers(self.model_ref, self.head, self.quantization)), folder)
         else:
             # Gathered from their shards, tied weights are separate copies, and both would be saved.
             tied = {name: weights[source] for name, source in model.all_tied_weights_keys.items()}

@@ -1,5 +1,6 @@
 """Weights into memory. What is trained is fp32; half precision is for autocast and for frozen weights."""
 
+import os
 import re
 import warnings
 from collections.abc import Sequence
@@ -13,7 +14,9 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 lazy from peft import PeftConfig, PeftModel
 
+from tuneline.devices import launch
 from tuneline.devices.device import DTYPES, current_device
+from tuneline.devices.streaming import stream_blocks
 from tuneline.errors import UserError, blame
 from tuneline.models.describe import (
     Head,
@@ -105,17 +108,25 @@ def load_weights(
     options: dict[str, Any] = {"config": _with_labels(config, labels), "dtype": dtype, "use_kernels": False}
     heads = head_modules(skeleton(config, head, labels, model_ref.trust_remote_code))
     if quantization:
-        compute = torch.float32 if dtype == "auto" else dtype
         options |= {
-            "quantization_config": quantization_config(quantization, compute, heads),
+            "quantization_config": quantization_config(quantization, dtype, heads),
+            "dtype": dtype
+            if dtype == torch.float32
+            else config.dtype,  # so that it is the stored values that are rounded
             "device_map": {"": current_device().torch_device},
         }
-    if spread and current_device().spreads_models:  # over every GPU, and what is left over on the CPU
+    if (
+        spread and current_device().spreads_models and not launch.uses_fsdp2()
+    ):  # over every GPU, and what is left over on the CPU
         options["device_map"] = "auto"
+    # For a model with only `.bin` weights, transformers would ask the Hub for a conversion and download them again.
+    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
     with blame(model_ref.name, OSError, SafetensorError):
         model, report = auto_class(config, head).from_pretrained(
             model_ref.name, ignore_mismatched_sizes=True, output_loading_info=True, **model_ref.options, **options
         )
+    for weight in model.parameters() if options["dtype"] != dtype else ():
+        weight.data = weight.data.to(dtype if weight.dtype == config.dtype else None)
     drawn = sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
     in_head = [key for key in drawn if set(heads) & set(key.split(".")[:2])]
     if len(in_head) < len(drawn):
@@ -176,8 +187,8 @@ def load_frozen(
     recorded = model_ref.metadata.get("quantization") if base else None
     if recorded and quantization and recorded != quantization:
         raise UserError(f"{model_ref.name} was trained on a {recorded} base, so it cannot run on a {quantization} one")
-    half = DTYPES[precision]
-    dtype = half if load_config(model_ref).dtype == half else torch.float32
+    is_stored_in_half = load_config(model_ref).dtype in (torch.float16, torch.bfloat16)
+    dtype = DTYPES[precision] if is_stored_in_half else torch.float32
     adapter_has_head = base is not None and head in ("sequence", "token") and head == head_of(model_ref)
     model = load_weights(
         model_ref, head, dtype, recorded or quantization, labels, bool(labels) or adapter_has_head, spread
@@ -222,6 +233,10 @@ def halve_frozen_layers(model: Any, precision: str) -> None:
 
 
 def place(model: Any) -> Any:
+    """Under FSDP2 its blocks wait on the host until they are sharded."""
+    if launch.uses_fsdp2():
+        stream_blocks(model)
+        return model
     placed = getattr(model, "is_quantized", False) or getattr(model, "hf_device_map", None)
     return model if placed else model.to(current_device().torch_device)
 
@@ -232,4 +247,4 @@ def load_for_inference(
     with current_device().fork_rng():  # peft draws an adapter's weights before it loads them
         model = load_frozen(model_ref, head, precision, quantization, spread=spread)
     halve_frozen_layers(model, precision)
-    return place(model).eval()
+    return place(model.requires_grad_(False)).eval()

@@ -1,52 +1,81 @@
-"""Adding an adapter into its base, a layer at a time, so that a 7B model is never whole in fp32."""
+"""Adding an adapter into its base, a layer at a time, so that a large model is never whole in fp32, or in memory."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 lazy from peft.tuners.lora import ParamWrapper
 lazy from peft.tuners.tuners_utils import BaseTunerLayer
 
+from tuneline.devices import allocator
+from tuneline.devices.device import current_device
+from tuneline.devices.streaming import blocks, stream_blocks
 from tuneline.models.describe import Head, head_of, load_config, load_tokenizer
-from tuneline.models.load import attach, load_weights
+from tuneline.models.load import attach, head_modules, load_weights, skeleton, without_adapter
 from tuneline.models.locate import ModelRef, write_metadata
-from tuneline.models.quantize import dequantized
-from tuneline.models.save import save_model
+from tuneline.models.quantize import quantized_layer_names, round_trip
+from tuneline.models.save import save_in_parts
 from tuneline.models.towers import copy_processor
+from tuneline.patching import patch_attrs
+
+Rounded = dict[str, Callable[[Tensor], Tensor]]  # by layer, from its stored weight to the one that it computed with
 
 
-def merge_adapter(adapted: Any, quantized: Any = None) -> Any:
-    """The plain model inside a PEFT model, with the adapter added in fp32.
+def rounded_layers(model_ref: ModelRef, head: Head, quantization: str | None) -> Rounded:
+    """An adapter that was trained on a quantized base corrects those rounded weights, not the stored ones."""
+    if quantization is None:
+        return {}
+    config = load_config(model_ref)
+    model = skeleton(config, head, (), model_ref.trust_remote_code)
+    transposed = {name for name, layer in model.named_modules() if isinstance(layer, Conv1D)}
 
-    An adapter trained on a quantized base corrects those rounded weights, not the stored ones. `quantized` is that
-    base, whose layers take the place of the stored ones, and it is used up.
-    """
-    for name, module in list(adapted.get_base_model().named_modules()):
-        if isinstance(module, ParamWrapper):
-            _merge_parameter(module)
-            continue
-        layer = module.get_base_layer() if isinstance(module, BaseTunerLayer) else module
-        twin = _twin(quantized, name)
-        rounded = None if twin is None else dequantized(twin)
-        rounded = None if rounded is None else rounded.cpu()
-        if rounded is None and layer is module:
-            continue
-        dtype = layer.weight.dtype
-        if rounded is None:
-            layer.weight = torch.nn.Parameter(layer.weight.to(torch.float32, copy=True))
-        else:
-            layer.weight = torch.nn.Parameter(rounded.T.contiguous() if isinstance(layer, Conv1D) else rounded)
-            twin.weight = None
-        if layer is not module:
-            module.merge()
-        layer.to(dtype)
-    with warnings.catch_warnings(action="ignore"):  # that the layers are merged already
-        model = adapted.merge_and_unload()  # `unload` would drop the whole modules that were trained, such as a head
+    def rounded(is_transposed: bool, weight: Tensor) -> Tensor:
+        weight = weight.detach().to(config.dtype or weight.dtype)
+        return round_trip(weight.T, quantization).T.contiguous() if is_transposed else round_trip(weight, quantization)
+
+    names = quantized_layer_names(model, quantization, head_modules(model))
+    return {name: partial(rounded, name in transposed) for name in names}
+
+
+def merge_adapter(adapted: Any, rounded: Rounded) -> Any:
+    """The plain model inside a PEFT model, with the adapter added in fp32."""
+    model, merges = _unwrapped(adapted, rounded)
+    for _, merge in merges:
+        merge()
     _untie_if_changed(model)
     return model.requires_grad_(True)
+
+
+def _unwrapped(adapted: Any, rounded: Rounded) -> tuple[Any, list[tuple[str, Callable[[], None]]]]:
+    """The plain model, not yet changed; and for each layer that must change, its name and the function that does it."""
+    modules = list(adapted.get_base_model().named_modules())
+    merges: list[tuple[str, Callable[[], None]]] = []
+    for name, module in modules:
+        if isinstance(module, ParamWrapper):
+            merges.append((name, partial(_merge_parameter, module)))
+        elif isinstance(module, BaseTunerLayer) or name in rounded:
+            merges.append((name, partial(_merge_layer, module, rounded.get(name))))
+    later = [(module, "merge", lambda *_, **__: None) for _, module in modules if isinstance(module, BaseTunerLayer)]
+    with patch_attrs(later), warnings.catch_warnings(action="ignore"):  # about tied weights, which we see to
+        return adapted.merge_and_unload(), merges  # `unload` would drop whole modules that were trained, such as a head
+
+
+def _merge_layer(module: Any, rounded: Callable[[Tensor], Tensor] | None) -> None:
+    layer = _base_layer(module)
+    stored = layer.weight
+    layer.weight = nn.Parameter(rounded(stored).cpu() if rounded else stored.detach().to(torch.float32, copy=True))
+    if layer is not module:
+        module.merge()
+    layer.to(stored.dtype)
+
+
+def _base_layer(module: Any) -> Any:
+    return module.get_base_layer() if isinstance(module, BaseTunerLayer) else module
 
 
 def _merge_parameter(wrapper: Any) -> None:
@@ -57,13 +86,6 @@ def _merge_parameter(wrapper: Any) -> None:
     weight.data = weight.data.to(dtype)
 
 
-def _twin(quantized: Any, name: str) -> Any:
-    try:
-        return quantized.get_submodule(name)
-    except AttributeError:  # there is no quantized model, or the name is one of the adapter's own
-        return None
-
-
 def _untie_if_changed(model: Any) -> None:
     """An adapter on one of two tied matrices makes them differ; loading must not tie them again."""
     output = model.get_output_embeddings()
@@ -71,33 +93,68 @@ def _untie_if_changed(model: Any) -> None:
         model.config.tie_word_embeddings = False
 
 
+def _on_its_base(adapter: ModelRef, dtype: Any) -> tuple[Any, Rounded]:
+    """On the CPU, with a base that is not quantized."""
+    head = head_of(adapter)
+    base = load_weights(adapter, head, dtype, new_head=head in ("sequence", "token"))  # the adapter brings that head
+    return attach(base, adapter), rounded_layers(adapter, head, adapter.metadata.get("quantization"))
+
+
 def load_merged(model_ref: ModelRef, head: Head, dtype: Any, labels: Sequence[str] = (), new_head: bool = False) -> Any:
     """Any model as a plain one on the CPU. An adapter is added in, and its head exchanged if another is wanted."""
     if model_ref.base() is None:
         return load_weights(model_ref, head, dtype, labels=labels, new_head=new_head)
-    own_head, quantization = head_of(model_ref), model_ref.metadata.get("quantization")
-    classifier = own_head in ("sequence", "token")  # the adapter brings that head with it
-    quantized = load_weights(model_ref, own_head, "auto", quantization, new_head=classifier) if quantization else None
-    merged = merge_adapter(attach(load_weights(model_ref, own_head, dtype, new_head=classifier), model_ref), quantized)
-    if head == own_head and not labels:
+    merged = merge_adapter(*_on_its_base(model_ref, dtype))
+    if head == head_of(model_ref) and not labels:
         return merged
     model = load_weights(model_ref, head, dtype, labels=labels, new_head=new_head)
     model.base_model.load_state_dict(merged.base_model.state_dict(), strict=False)
     return model
 
 
+def load_for_one_pass(model_ref: ModelRef, head: Head) -> Any:
+    """A model or an adapter in its stored dtype, of which one block at a time is in memory."""
+    model, rounded = (
+        _on_its_base(model_ref, "auto") if model_ref.base() else (load_weights(model_ref, head, "auto"), {})
+    )
+    layers = without_adapter(model)
+    by_weight = {_base_layer(layers.get_submodule(name)).weight: function for name, function in rounded.items()}
+
+    def fetch(weight: nn.Parameter) -> Tensor:
+        values = by_weight[weight](weight) if weight in by_weight else weight.data
+        return values.to(current_device().torch_device, weight.dtype)
+
+    stream_blocks(model, fetch, once=True)
+    return model.eval()
+
+
 def save_merged(adapter: ModelRef, folder: Path, dtype: torch.dtype | None = None) -> None:
     """A whole model folder, by default in the base's stored dtype."""
-    head, stored = head_of(adapter), load_config(adapter).dtype or torch.float32
+    stored = load_config(adapter).dtype or torch.float32
     dtype = dtype or stored
     # Loading in the wider of the two dtypes keeps the sum from being rounded twice.
-    model = load_merged(adapter, head, max(dtype, stored, key=lambda option: option.itemsize))
-    save_model(model.to(dtype), folder, max_shard_size="2GB")
+    model, merges = _unwrapped(*_on_its_base(adapter, max(stored, dtype, key=lambda option: option.itemsize)))
+    save_in_parts(model, folder, _merged_parts(model, merges), dtype)
     copy_processor(adapter, folder)
     load_tokenizer(adapter).save_pretrained(folder)
-    write_metadata(
-        folder,
-        None,
-        head=head,
-        **{key: adapter.metadata[key] for key in ("start", "scoring", "columns") if key in adapter.metadata},
-    )
+    kept = {key: adapter.metadata[key] for key in ("start", "scoring", "columns") if key in adapter.metadata}
+    write_metadata(folder, None, head=head_of(adapter), **kept)
+
+
+def _merged_parts(model: Any, merges: list[tuple[str, Callable[[], None]]]) -> Iterator[list[str]]:
+    """Merges what is outside the blocks, and then each block. After each it yields the names of those weights."""
+    prefixes = [f"{name}." for name in blocks(model)]
+
+    def part_of(name: str) -> str:
+        return next((prefix for prefix in prefixes if f"{name}.".startswith(prefix)), "")
+
+    for part in ("", *prefixes):
+        stored = [weight.data for name, weight in model.named_parameters() if part_of(name) == part]
+        for name, merge in merges:
+            if part_of(name) == part:
+                merge()
+        _untie_if_changed(model)
+        for weight in stored:
+            allocator.page_out(weight.data_ptr(), weight.nbytes)
+        del stored
+        yield [name for name in model.state_dict() if part_of(name) == part]

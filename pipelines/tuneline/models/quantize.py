@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import BitsAndBytesConfig
+lazy from transformers.quantizers import AutoHfQuantizer
 
+from tuneline.devices.device import current_device
 from tuneline.errors import UserError, unknown
 from tuneline.patching import Patch
 
@@ -44,6 +46,33 @@ def quantization_config(quantization: str, dtype: torch.dtype, skip: list[str]) 
     return BitsAndBytesConfig(**SETTINGS[quantization], bnb_4bit_compute_dtype=dtype, llm_int8_skip_modules=skip)
 
 
+def quantized_layer_names(skeleton: Any, quantization: str, skip: list[str]) -> list[str]:
+    """Those that loading would quantize. The `skeleton` is changed."""
+    AutoHfQuantizer.from_config(
+        quantization_config(quantization, torch.float32, skip), pre_quantized=False
+    ).preprocess_model(skeleton, device_map=None)
+    return [name for name, layer in skeleton.named_modules() if _is_quantized(layer)]
+
+
+def round_trip(weight: torch.Tensor, quantization: str) -> torch.Tensor:
+    """What quantizing makes of a weight [out, in], in fp32 on the device."""
+    bnb, device = import_bitsandbytes(), current_device().torch_device
+    if quantization == "8bit":
+        packed = bnb.nn.Int8Params(weight, requires_grad=False).to(device)
+        return bnb.functional.int8_vectorwise_dequant(packed.data, packed.SCB).float()
+    settings = SETTINGS[quantization]
+    options = {
+        "quant_type": settings["bnb_4bit_quant_type"],
+        "compress_statistics": settings["bnb_4bit_use_double_quant"],
+    }
+    packed = bnb.nn.Params4bit(weight, requires_grad=False, **options).to(device)
+    return bnb.functional.dequantize_4bit(packed.data, packed.quant_state).float()
+
+
+def _is_quantized(layer: nn.Module) -> bool:
+    return type(layer).__module__.startswith("bitsandbytes.")
+
+
 def keep_trainable(model: nn.Module) -> None:
     """On CPUs with AVX512-BF16, a forward pass in eval mode would repack 4-bit weights and spoil every later use."""
     for module in model.modules():
@@ -55,19 +84,16 @@ def dequantizing_patches(model: nn.Module) -> list[Patch]:
     """Quantized layers round their inputs as well as their weights. With these they do only the latter."""
 
     def forward(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
-        weight: Any = dequantized(layer)
+        weight = dequantized(layer)
         return nn.functional.linear(inputs, weight.to(inputs), None if layer.bias is None else layer.bias.to(inputs))
 
-    layers = [layer for layer in model.modules() if type(layer).__module__.startswith("bitsandbytes.")]
-    return [(layer, "forward", partial(forward, layer)) for layer in layers]
+    return [(layer, "forward", partial(forward, layer)) for layer in model.modules() if _is_quantized(layer)]
 
 
-def dequantized(layer: Any) -> torch.Tensor | None:
-    """The fp32 weight [out, in] that a quantized layer computes with; None for any other layer."""
+def dequantized(layer: Any) -> torch.Tensor:
+    """The fp32 weight [out, in] that a quantized layer computes with."""
     bnb = import_bitsandbytes()
     if isinstance(layer, bnb.nn.Linear4bit):
         return bnb.functional.dequantize_4bit(layer.weight.data, layer.weight.quant_state).float()
-    if isinstance(layer, bnb.nn.Linear8bitLt):
-        scales = layer.state.SCB if layer.weight.SCB is None else layer.weight.SCB
-        return bnb.functional.int8_vectorwise_dequant(layer.weight.data, scales).float()
-    return None
+    scales = layer.state.SCB if layer.weight.SCB is None else layer.weight.SCB
+    return bnb.functional.int8_vectorwise_dequant(layer.weight.data, scales).float()

@@ -21,12 +21,12 @@ class Targets:
     ids: Tensor  # [S]
     weights: Tensor  # [S]
     completion_ids: Tensor  # [S]: the completion that each belongs to, counted across the examples
-    num_completions: int
+    is_real: Tensor  # [C]: false for the completions that only pad their number, and have no tokens
     extras: Mapping[str, Tensor]  # the examples' extras, end to end
 
     def sum_by_completion(self, values: Tensor) -> Tensor:
         """[S] -> [C], weighted. Not with `index_add`, whose order varies on a GPU."""
-        completions = torch.arange(self.num_completions, device=values.device)[:, None]
+        completions = torch.arange(len(self.is_real), device=values.device)[:, None]
         return (values * self.weights * (self.completion_ids == completions)).sum(1)
 
 

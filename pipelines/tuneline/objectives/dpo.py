@@ -34,9 +34,9 @@ class Preference(Objective):
         return 1.0
 
     def sums(self, outputs: Tensor, targets: Targets) -> dict[str, Tensor]:
-        lengths = targets.sum_by_completion(torch.ones_like(outputs))
+        lengths = targets.sum_by_completion(torch.ones_like(outputs)).where(targets.is_real, 1)
         pairs = self.by_pair(targets.sum_by_completion(outputs), targets.extras[REFERENCE], lengths)
-        return {name: values.sum() for name, values in pairs.items()}
+        return {name: (values * targets.is_real[::2]).sum() for name, values in pairs.items()}
 
     def by_pair(self, policy: Tensor, reference: Tensor, lengths: Tensor) -> dict[str, Tensor]:
         """From each completion's log-probabilities and length [C], the loss and the logged values [N]."""

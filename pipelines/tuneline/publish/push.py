@@ -1,6 +1,7 @@
 """Publishing a model to the Hub: in one commit, private by default, and such that a stranger can load it."""
 
 import json
+import re
 import shutil
 import tempfile
 import time
@@ -125,6 +126,13 @@ def _matches(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatch(name, pattern) for pattern in patterns)
 
 
+def _status_of(error: Exception) -> int | None:
+    if isinstance(error, errors.HfHubHTTPError):
+        return error.response.status_code
+    told = re.search(r"HTTP status \w+ error \((\d{3})", str(error))  # Xet raises a ConnectionError for any answer
+    return int(told[1]) if told else None
+
+
 def _retrying(request: Callable[[], object]) -> None:
     """A commit is all or nothing, and sending it twice changes nothing, so trying again is safe."""
     for pause in (*_PAUSES, None):
@@ -133,11 +141,11 @@ def _retrying(request: Callable[[], object]) -> None:
             return
         except errors.OfflineModeIsEnabled:
             raise UserError("HF_HUB_OFFLINE is set, so nothing can be published") from None
-        except (httpx2.HTTPError, RuntimeError) as error:
+        except (httpx2.HTTPError, ConnectionError, RuntimeError) as error:
             cause = error.__cause__ if isinstance(error, RuntimeError) else error  # how a failed upload is reported
-            if not isinstance(cause, httpx2.HTTPError):
+            if not isinstance(cause, httpx2.HTTPError | ConnectionError):
                 raise
-            status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
+            status = _status_of(cause)
             if status in (401, 403):
                 raise UserError(
                     f"the Hub refused the token (HTTP {status}); it must be valid and allowed to write there"

@@ -74,7 +74,7 @@ def reproduce(
         if "results" not in document:
             raise UserError(f"this is not a lock file; a run writes one as {LOCK}")
         recorded = validated(_Lock, storage.readable(document))
-        as_locked, recipe = (build_recipe(_in_full(recorded.recipe), path.parent, sets) for sets in ((), overrides))
+        as_locked, recipe = (build_recipe(_in_full(recorded), path.parent, sets) for sets in ((), overrides))
         if recipe.stages.keys() != recorded.results.keys():
             raise UserError("its recipe and its results do not have the same stages")
     if folder == path.parent:
@@ -114,11 +114,16 @@ def reproduce(
     return Reproduction(repeated, [*_overridden(as_locked, recipe), *environment], comparisons)
 
 
-def _in_full(recipe: dict[str, Any]) -> dict[str, Any]:
+def _in_full(lock: _Lock) -> dict[str, Any]:
     """So that no default of today's takes the place of a value that the run had."""
-    if not isinstance(stages := recipe.get("stages"), dict):
-        return recipe
-    return recipe | {"stages": {name: with_implied_keys(stage) for name, stage in stages.items()}}
+    if not isinstance(stages := lock.recipe.get("stages"), dict):
+        return lock.recipe
+    full = {name: with_implied_keys(stage) for name, stage in stages.items()}
+    for name, result in lock.results.items():
+        on_a_gpu_in_fp32 = result.precision == "fp32" and result.hardware.get("device") != "cpu"
+        if on_a_gpu_in_fp32 and isinstance(full.get(name), dict):  # as `auto` was up to 0.2.0 on a T4 and on MPS
+            full[name] = full[name] | {"precision": "fp32"}
+    return lock.recipe | {"stages": full}
 
 
 def _overridden(as_locked: Recipe, repeated: Recipe) -> Iterator[str]:

@@ -13,7 +13,7 @@ from typing import Any
 from tuneline import stages, storage
 from tuneline.console import say, warn
 from tuneline.devices import processes
-from tuneline.errors import UserError, blame
+from tuneline.errors import UserError, blame, releasing_frames
 from tuneline.models.locate import ModelRef
 from tuneline.recipe.load import load_recipe
 from tuneline.recipe.schema import Recipe, upstream
@@ -76,7 +76,7 @@ def run_recipe(recipe: Recipe, folder: Path, trust_remote_code: bool, smoke: boo
                     model_ref = ModelRef(str(StageFolder(folder / earlier).model), None, trust_remote_code)
                     plan = processes.once(partial(plan_stage, name, replace(plan.job, model_ref=model_ref), folder))
                 done[name] = plan
-                _carry_out(plan, recipe, done, folder)
+                releasing_frames(partial(_carry_out, plan, recipe, done, folder))
                 _answer_new_prompts(plan, StageFolder(folder / name))
             if plan.action != "reuse" or len(done) == len(plans):
                 processes.once(partial(write_summary, recipe, done, folder))
@@ -91,6 +91,8 @@ def _carry_out(plan: StagePlan, recipe: Recipe, done: dict[str, StagePlan], run_
     if plan.action == "reuse":
         return
     started = time.monotonic()
+    current_device().release_memory()  # of a run that was interrupted in this process
+    current_device().reset_peak_memory()
     # A stage keeps the batch that it began with, on however many devices it goes on.
     stage = stages.create(replace(plan.job, global_batch_size=record["global_batch_size"]))
     results = stage.run(folder.while_running)

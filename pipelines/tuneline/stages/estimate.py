@@ -8,7 +8,7 @@ from tuneline.data.encoding.store import Examples
 from tuneline.devices import processes
 from tuneline.devices.device import current_device
 from tuneline.engine.training.arguments import check_arguments
-from tuneline.engine.training.memory import Budget, activation_bytes
+from tuneline.engine.training.memory import Budget, activation_bytes, optimizer_bytes
 from tuneline.engine.training.steps import StepLoader
 from tuneline.models.factory import ModelFactory
 
@@ -27,8 +27,9 @@ def estimate(factory: ModelFactory, steps: StepLoader, test: Examples) -> dict[s
     tokens = max(longest, min(tokens, factory.spec.micro_batch_tokens or device.saturating_tokens or tokens))
     number = 4 if factory.precision == "fp32" else 2
     frozen = {"4bit": 0.6, "8bit": 1.1}.get(factory.quantization or "", number)
-    # A trained weight comes with its gradient, Adam's two moments, and under autocast a rounded copy.
-    fixed = _RUNTIME_BYTES * device.is_cpu + (total - trained) * frozen + trained * (16 + number % 4)
+    # A trained weight comes with its gradient, the optimizer's state, and under autocast a rounded copy.
+    per_weight = 8 + optimizer_bytes(factory.spec.train.optim) + number % 4
+    fixed = _RUNTIME_BYTES * device.is_cpu + (total - trained) * frozen + trained * per_weight
     chosen = Budget(tokens, bool(factory.spec.train.activation_checkpointing))
     saved = 4 * (trained if factory.saves_adapter else total)
     return {

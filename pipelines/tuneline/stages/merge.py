@@ -5,21 +5,21 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from tuneline.data.encoding.text import tokenize
 from tuneline.data.example import SOURCE_IDS, Example
 from tuneline.devices import processes
 from tuneline.devices.device import DTYPES, current_device
+from tuneline.devices.streaming import blocks, outside_blocks
 from tuneline.engine.layout import Layout
 from tuneline.engine.reload_check import fingerprint_logits, require_same_logits
 from tuneline.engine.training.checkpoints import as_os_error
 from tuneline.errors import UserError
 from tuneline.models.describe import head_of
-from tuneline.models.load import load_for_inference, skeleton
+from tuneline.models.load import skeleton
 from tuneline.models.locate import ADAPTER_CONFIG, ModelRef
-from tuneline.models.merge import save_merged
-from tuneline.models.quantize import dequantizing_patches
-from tuneline.patching import patch_attrs
+from tuneline.models.merge import load_for_one_pass, save_merged
 from tuneline.recipe.schema import upstream
 from tuneline.stages.base import Paths, Stage
 
@@ -36,9 +36,14 @@ class Merge(Stage):
                 f"a {adapter['peft_type']} adapter adds tokens and changes no weight, so it cannot be merged"
             )
         head: Any = head_of(self.job.model_ref) if self.job.model_ref else getattr(self.job.pending, "head", "bare")
-        parameters = skeleton(self.config, head, (), self.job.trust_remote_code).num_parameters()
-        size = parameters * DTYPES[self._precision(self.spec.precision)].itemsize
-        return {"parameters": parameters, "memory_bytes": int(1.25 * size) + 2**30, "disk_bytes": size}
+        model = skeleton(self.config, head, (), self.job.trust_remote_code)
+        parameters, number = model.num_parameters(), DTYPES[self._precision(self.spec.precision)].itemsize
+        held = parameters
+        if self._precision(self.spec.precision) == self._precision():  # and so the base is only mapped into memory
+            largest = max((sum(map(Tensor.numel, block.parameters())) for block in blocks(model).values()), default=0)
+            held = min(parameters, sum(map(Tensor.numel, outside_blocks(model))) + 3 * largest)
+        memory = int(1.25 * held * number) + 2**30
+        return {"parameters": parameters, "memory_bytes": memory, "disk_bytes": parameters * number}
 
     def _precision(self, chosen: str = "auto") -> str:
         stored = [name for name, dtype in DTYPES.items() if dtype == self.config.dtype]
@@ -49,7 +54,7 @@ class Merge(Stage):
         return {}
 
     def _merge(self, folder: Path) -> None:
-        """The adapter, the sum and the saved result are in memory one after another, never together."""
+        """The adapter, the sum and the saved result go through memory one after another, a block at a time."""
         adapter = self.job.model_ref
         assert adapter
         head, saved = head_of(adapter), self._precision(self.spec.precision)
@@ -58,10 +63,9 @@ class Merge(Stage):
         source = {SOURCE_IDS: ids} if head == "seq2seq" else {}
         probe = [Example.path(ids, first if head == "sequence" else ~first, **source)]
 
-        model = load_for_inference(adapter, head, self._precision())
+        model = load_for_one_pass(adapter, head)
         layout = Layout.of(model, head)
-        with patch_attrs(dequantizing_patches(model)):
-            expected = fingerprint_logits(model, layout, probe, self._precision())
+        expected = fingerprint_logits(model, layout, probe, self._precision())
         del model
         current_device().release_memory()
 
@@ -69,5 +73,5 @@ class Merge(Stage):
         save_merged(adapter, folder, DTYPES[saved])
         self.job.require_unchanged_model()
         current_device().release_memory()
-        model = load_for_inference(ModelRef(str(folder), None, adapter.trust_remote_code), head, saved)
+        model = load_for_one_pass(ModelRef(str(folder), None, adapter.trust_remote_code), head)
         require_same_logits(model, layout, probe, expected, folder, saved)

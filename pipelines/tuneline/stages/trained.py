@@ -69,7 +69,7 @@ class TrainedStage(Stage):
         if is_fresh:
             self.config, self.embedded = scratch_config(self.spec.model, self.tokenizer, self.head), len(self.tokenizer)
         self.max_length = resolve_max_length(self.spec.max_length, self.config, self.tokenizer)
-        self.precision = current_device().resolve_precision(self.spec.precision)
+        self.precision = current_device().resolve_precision(self.spec.precision, self.config)
 
     def _embedded_ids(self) -> int:
         """How many ids the starting model has an embedding for. An adapter may bring more of its own."""

@@ -1,11 +1,16 @@
 """The one generator: for `generate`, `chat`, translation, the stop rate and sampling during training."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
+from tuneline.devices import processes
+from tuneline.devices.device import current_device
+from tuneline.devices.sharding import is_sharded
 from tuneline.engine.batching import group_packed, group_padded, in_batches
+from tuneline.engine.footprint import cached_token_bytes
 from tuneline.engine.generation.packed import PackedDecoder
 from tuneline.engine.generation.sampling import Completion, Request, Sampler, SamplingParams, Watcher
 from tuneline.engine.generation.stock import beam_search, decode_padded, ignores_left_padding
@@ -51,7 +56,8 @@ class Generator:
                     decode_padded(self.model, [request.prompt_ids for request in chosen], sampler)
                 return sampler.completions()
 
-            return in_batches(batches, run, "generating")
+            # Each new token gathers all of a sharded model, which takes as long for many prompts as for few.
+            return in_batches(batches, run, "generating", "not at all" if is_sharded(self.model) else "freely")
 
     def _changes_rope(self, length: int) -> bool:
         """At its limit LongRoPE changes every position's frequencies, and the model's own `generate` sees to that."""
@@ -72,7 +78,14 @@ class Generator:
 
         order = sorted(range(len(requests)), key=lambda index: (must_share(index), -ends[index]))
         sizes, group = [end * params.n * params.beams for end in ends], group_packed if packed else group_padded
-        return [batch for _, alike in groupby(order, must_share) for batch in group(list(alike), sizes, _BATCH_TOKENS)]
+        budget = self._cache_slots()
+        return [batch for _, alike in groupby(order, must_share) for batch in group(list(alike), sizes, budget)]
+
+    def _cache_slots(self) -> int:
+        """As many as half of the free memory holds, with their prefill; a power of two, so that it seldom varies."""
+        slot = cached_token_bytes(self.model.config, self.precision)
+        halvings = max(0, math.ceil(math.log2(2 * slot * _BATCH_TOKENS / max(1, current_device().free_memory()))))
+        return _BATCH_TOKENS >> processes.largest([halvings])[0]
 
 
 def room_after(config: Any, prompt_length: int, wanted: int) -> int:

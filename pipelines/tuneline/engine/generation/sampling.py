@@ -10,6 +10,8 @@ import torch
 import transformers
 from torch import Tensor
 
+from tuneline.devices import processes
+from tuneline.devices.sharding import is_sharded
 from tuneline.errors import UserError
 from tuneline.models.describe import decoder_start_id
 
@@ -86,6 +88,7 @@ class Sampler:
         self, model: Any, requests: Sequence[Request], limits: Sequence[int], params: SamplingParams, watch: Watcher
     ) -> None:
         self.params, self.watch, self.constraints = params, watch, _Constraints(model.generation_config)
+        self.in_step = is_sharded(model)
         self.sequences = [
             _Sequence(
                 [decoder_start_id(model)] if model.config.is_encoder_decoder else request.prompt_ids,
@@ -113,6 +116,8 @@ class Sampler:
             for sequence, logprob in zip(sequences, logprobs.tolist(), strict=True):
                 sequence.completion.logprobs.append(logprob)
         tokens = chosen.tolist()
+        if self.in_step:  # were rounding to end a sequence sooner in one process, the others would wait for ever
+            tokens = processes.largest(tokens)
         for sequence, token in zip(sequences, tokens, strict=True):
             sequence.completion.token_ids.append(token)
             if self.watch(sequence.completion.token_ids) or token in params.stop_token_ids:

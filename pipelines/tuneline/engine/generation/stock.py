@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -23,6 +24,8 @@ from tuneline.models.describe import decoder_start_id
 from tuneline.models.load import without_adapter
 from tuneline.patching import patch_attr
 
+_IGNORES_PADDING: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
+
 
 def decode_padded(model: Any, prompts: Sequence[Sequence[int]], sampler: Sampler) -> None:
     """The sampler chooses every token, and `generate` is shown scores that leave it no other choice."""
@@ -43,8 +46,12 @@ def decode_padded(model: Any, prompts: Sequence[Sequence[int]], sampler: Sampler
 
 def ignores_left_padding(model: Any) -> bool:
     """Some architectures count positions from the row's start, or let padding into their state."""
-    if model.config.is_encoder_decoder:  # its sources are padded on the right
-        return True
+    if model not in _IGNORES_PADDING:  # an encoder's sources are padded on the right
+        _IGNORES_PADDING[model] = model.config.is_encoder_decoder or _padding_changes_nothing(model)
+    return _IGNORES_PADDING[model]
+
+
+def _padding_changes_nothing(model: Any) -> bool:
     short, long = probe_tokens(model, (3,)).tolist(), probe_tokens(model, (7,), seed=1).tolist()
 
     def logits(prompts: list[list[int]]) -> Tensor:
@@ -106,4 +113,4 @@ def _generate(
     use_cache = model.config.model_type != "rwkv"  # its cached step mixes a batch's rows
     config = GenerationConfig(pad_token_id=pad, use_cache=use_cache, **special, **settings)
     with patch_attr(without_adapter(model), "generation_config", config):
-        return model.generate(input_ids=ids, attention_mask=mask, **hooks)
+        return model.generate(input_ids=ids, attention_mask=mask, synced_gpus=False, **hooks)

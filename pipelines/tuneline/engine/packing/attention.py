@@ -10,6 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from tuneline.devices.cpu_dropout import dropout_on_cpu
+from tuneline.engine.packing.kernels import Call, Kernel, kernel_for
 from tuneline.engine.packing.segments import Block, Packing, Segments
 from tuneline.patching import Patch
 
@@ -54,6 +55,10 @@ class Options:
         """torch's fused kernels have neither."""
         return bool(self.softcap) or self.sinks is not None
 
+    @property
+    def call(self) -> Call:
+        return Call(self.causal, self.scale, self.window, self.dropout)
+
 
 def attention_patches(model: Any, name: str = PACKED) -> list[Patch]:
     """What `model.set_attn_implementation(name)` does, in a form that is quick enough to apply at every step."""
@@ -62,7 +67,6 @@ def attention_patches(model: Any, name: str = PACKED) -> list[Patch]:
     return [(config, _IMPLEMENTATION, name) for config in configs]
 
 
-@torch.compiler.disable  # the blocks around it compile with dynamic shapes; its kernel is fused already
 def packed_attention(
     module: nn.Module,
     query: Tensor,  # [1, H, T, W]
@@ -76,43 +80,27 @@ def packed_attention(
     if packing is None or attention_mask is not None:
         raise Unpackable("its layers are not told where the examples begin, or it builds a mask of its own")
     segments, options = packing.for_layer(module), Options.of(module, query, kwargs)
-    # Rotary embeddings leave queries and keys in fp32 under autocast.
-    query, key, value = (tensor.squeeze(0).transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
+    # Under autocast, rotary embeddings and quantized layers leave some of the three in fp32.
+    kind = query.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else value.dtype
+    query, key, value = (tensor.squeeze(0).transpose(0, 1).to(dtype) for tensor in (query, key, value))
     key, value = packing.with_earlier(key, value)
-    if uses_flash(query, key, value, segments, options):
-        attend = flash
-    else:
+    with torch.autocast(kind, enabled=False):
+        if kernel := kernel_of(query, value, segments, options):
+            key, value = _gathered(key, segments.key_index), _gathered(value, segments.key_index)
+            return kernel(query, key, value, segments, options.call).unsqueeze(0), None
         attend = blockwise if segments.key_starts is None or options.needs_formula else _in_place
-    with torch.autocast(query.device.type, enabled=False):
         return attend(query, key, value, segments, options).unsqueeze(0), None
 
 
-def uses_flash(query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: Options) -> bool:
-    plain = query.shape[-1] == value.shape[-1] and not options.needs_formula
-    return plain and segments.device.runs_flash_attention(query.dtype, query.shape[-1])
+def kernel_of(query: Tensor, value: Tensor, segments: Segments, options: Options) -> Kernel | None:
+    """One that takes the whole row at once, if the device has one for this layer."""
+    widths = (query.shape[-1], value.shape[-1])
+    return None if options.needs_formula else kernel_for(segments.device, query.dtype, widths, options.call)
 
 
 def _gathered(tokens: Tensor, index: Tensor | None) -> Tensor:
     return tokens if index is None else tokens.index_select(0, index)
-
-
-def flash(query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: Options) -> Tensor:
-    """One kernel for the row. This is the operator under `torch.nn.attention.varlen`, which has no dropout."""
-    causal, window = options.causal, options.window
-    reach = {"window_size_left": window - 1, "window_size_right": 0 if causal else window - 1} if window else {}
-    return torch.ops.aten._flash_attention_forward(
-        query,
-        _gathered(key, segments.key_index),
-        _gathered(value, segments.key_index),
-        segments.cu_seqlens_q,
-        segments.cu_seqlens_k,
-        *segments.max_seqlen,
-        options.dropout,
-        causal,  # aligned to the bottom right where there are more keys than queries
-        False,
-        scale=options.scale,
-        **reach,
-    )[0]
 
 
 def _in_place(query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: Options) -> Tensor:
@@ -129,10 +117,9 @@ def _in_place(query: Tensor, key: Tensor, value: Tensor, segments: Segments, opt
     return torch.cat(mixed).flatten(1, 2).to(query.dtype)
 
 
+@torch.compiler.disable  # its shapes come from the host
 def blockwise(query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: Options) -> Tensor:
     """A few dense blocks, for any device."""
-    if segments.device.is_capturing_graph():  # it would keep this batch's boundaries for all
-        raise RuntimeError("flash attention does not take this model or this GPU")
     grid = segments.grid
 
     def cut(tokens: Tensor, index: Tensor | None, axis: int) -> list[Tensor]:

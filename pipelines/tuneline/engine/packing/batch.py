@@ -10,9 +10,11 @@ from torch import Tensor
 from tuneline.data.example import SOURCE_IDS, TOKEN_TYPES, Branch, Example
 from tuneline.devices.device import Device
 from tuneline.engine.layout import Layout
-from tuneline.engine.packing.segments import Packing, Segments, ranges, starts
+from tuneline.engine.packing.segments import Packing, Segments, ranges, round_up, starts
 from tuneline.engine.targets import targets_of
 from tuneline.objectives.base import Targets
+
+_MOST_SPARE_COMPLETIONS, _LEAST_LONGEST = 16, 256
 
 
 @dataclass(frozen=True)
@@ -34,11 +36,45 @@ class Batch:
         row, targets = self.row, self.targets
         bounds = [tensor for s in row.packing.all() for tensor in (s.cu_seqlens_q, s.cu_seqlens_k, s.key_index)]
         inputs = [*row.inputs.values(), *(tensor for tensor in bounds if tensor is not None), row.output_positions]
-        return [*inputs, targets.ids, targets.weights, targets.completion_ids, *targets.extras.values()]
+        return [
+            *inputs,
+            targets.ids,
+            targets.weights,
+            targets.completion_ids,
+            targets.is_real,
+            *targets.extras.values(),
+        ]
+
+    def shape(self) -> tuple[Any, ...]:
+        """Batches of one shape differ only in the values of their `tensors`."""
+        return *(tensor.shape for tensor in self.tensors()), *(each.max_seqlen for each in self.row.packing.all())
 
 
-def pack(examples: Sequence[Example], layout: Layout, device: Device, rounded: bool = False) -> Batch:
-    """With `rounded`, a filler segment brings every shape to one of a few sizes, for CUDA graphs."""
+@dataclass(frozen=True)
+class Rounding:
+    """Brings every shape of a batch to one of a few sizes, with filler segments that are not in the loss."""
+
+    completions: int  # their number is padded to a multiple of this
+    longest: int  # and so is the length that a kernel is told to expect
+
+    @classmethod
+    def of(cls, heaviest: Sequence[Example]) -> Rounding:
+        branches = [branch for example in heaviest for branch in example.branches()]
+        paths = [len(shared) + end - start for shared, start, end in branches]
+        sources = [len(example.extras.get(SOURCE_IDS, ())) for example in heaviest]
+        return cls(min(len(branches), _MOST_SPARE_COMPLETIONS), max(*paths, *sources, _LEAST_LONGEST))
+
+    def fillers(self, tokens: int) -> int:
+        """So many that none of them is longer than `longest`."""
+        return tokens // self.longest + 2
+
+    def segments(self, queries: np.ndarray, keys: np.ndarray, device: Device, key_positions: Any) -> Segments:
+        bounds = [min(int(each.sum()), round_up(each.max(), self.longest)) for each in (queries, keys)]
+        count = round_up(len(queries), self.completions + _MOST_SPARE_COMPLETIONS)
+        return Segments(queries, keys, device, key_positions, count=count, max_seqlen=(bounds[0], bounds[1]))
+
+
+def pack(examples: Sequence[Example], layout: Layout, device: Device, rounding: Rounding | None = None) -> Batch:
     row, outputs, example_ids = _RowBuilder(layout), [], []
     for number, example in enumerate(examples):
         first = row.length
@@ -49,28 +85,29 @@ def pack(examples: Sequence[Example], layout: Layout, device: Device, rounded: b
             row.add(ids[own], types[own], first + branch.shared)
             outputs.append(first + _output_positions(example, branch, layout))
             example_ids.append(number)
-    inputs, segments = row.finish(device, rounded)
-    packing = Packing(segments)
+    fillers = rounding.fillers(sum(example.num_tokens for example in examples)) if rounding else 0
+    segments_of = rounding.segments if rounding else Segments
+    inputs, queries, keys, key_positions = row.finish(device, fillers)
+    packing = Packing(segments_of(queries, keys, device, key_positions))
     if layout.head == "seq2seq":
         source_row = _RowBuilder(layout)
         for example in examples:
             source_row.add(example.extras[SOURCE_IDS])
-        source_inputs, source = source_row.finish(device, rounded)
+        source_inputs, source, _, _ = source_row.finish(device, fillers)
         inputs = source_inputs | {f"decoder_{name}": tensor for name, tensor in inputs.items()}
-        packing = Packing(segments, source, Segments(segments.queries, source.keys, device))
-    if rounded:
-        for each in packing.all():  # upper bounds, the same for every batch of this size
-            each.max_seqlen = int(each.queries.sum()), int(each.keys.sum())
+        packing = Packing(packing.own, *(segments_of(each, source, device, None) for each in (source, queries)))
 
+    completions = round_up(len(outputs), rounding.completions) if rounding else len(outputs)
     if layout.head == "sequence":
         width = max(map(len, outputs))
-        width = 1 << (width - 1).bit_length() if rounded else width
+        width = round_up(width, rounding.longest) if rounding and width > 1 else width
+        outputs += [np.zeros(1)] * (completions - len(outputs))
         positions = np.stack([_filled(at, width, -1) for at in outputs])
     else:
-        step = max(1, int(segments.queries.sum()) // 4) if rounded else 1
-        positions = _filled(np.concatenate(outputs), -(-sum(map(len, outputs)) // step) * step, 0)
-    packed_row = PackedRow(inputs, packing, device.tensor(positions), np.array(example_ids + [-1] * rounded))
-    return Batch(packed_row, targets_of(examples, device, len(positions)))
+        step = int(queries.sum()) // 4 if rounding else 1
+        positions = _filled(np.concatenate(outputs), round_up(sum(map(len, outputs)), step), 0)
+    packed_row = PackedRow(inputs, packing, device.tensor(positions), np.array(example_ids + [-1] * fillers))
+    return Batch(packed_row, targets_of(examples, device, len(positions), completions))
 
 
 def _output_positions(example: Example, branch: Branch, layout: Layout) -> np.ndarray:
@@ -113,13 +150,15 @@ class _RowBuilder:
         self.shared.append(np.arange(0) if shared is None else shared)
         self.length += len(ids)
 
-    def finish(self, device: Device, rounded: bool) -> tuple[dict[str, Tensor], Segments]:
+    def finish(self, device: Device, fillers: int) -> tuple[dict[str, Tensor], np.ndarray, np.ndarray, Any]:
+        """The model's inputs; each segment's number of queries and of keys; and where those keys are, if gathered."""
         real, shared = self.length, sum(map(len, self.shared))
-        if rounded:
-            # Every gathered key needs a segment, or its gradient is never written. The filler takes the spare ones.
-            size = _next_size(real)
-            spare = -shared % (size // 2) if shared else 0
-            self.add(np.full(size - real, self.layout.pad_id), shared=np.arange(spare))
+        if fillers:
+            # Every gathered key needs a segment, or its gradient is never written. The fillers take the spare ones.
+            size = _next_size(real + fillers - 1)
+            padding, spare = np.full(size - real, self.layout.pad_id), np.arange(-shared % (size // 2))
+            for ids, keys in zip(np.array_split(padding, fillers), np.array_split(spare, fillers), strict=True):
+                self.add(ids, shared=keys)
         queries, earlier = np.array(list(map(len, self.ids))), np.array(list(map(len, self.shared)))
         positions = ranges(earlier, queries)
         positions[real:] = 0
@@ -133,4 +172,4 @@ class _RowBuilder:
             paths = [np.append(before, first + np.arange(length)) for before, first, length in runs]
             key_positions = np.concatenate(paths)
         tensors = {name: device.tensor(values.astype(np.int64)[None]) for name, values in inputs.items()}
-        return tensors, Segments(queries, queries + earlier, device, key_positions)
+        return tensors, queries, queries + earlier, key_positions

@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +14,11 @@ from tuneline.devices.device import Device
 
 _SHORT = 48  # below this mean length, a call for each segment costs more than a little padding
 _MOST_PADDING = 32  # tokens of it that a path may get, to spare a recurrent layer a call
+_BLOCK_MULTIPLE = 64  # of a block's lengths, on a device that caches by shape
+
+
+def round_up(number: Any, multiple: int) -> int:
+    return -(-int(number) // multiple) * multiple
 
 
 def starts(lengths: np.ndarray) -> np.ndarray:
@@ -40,18 +46,22 @@ class Segments:
         device: Device,
         key_positions: np.ndarray | None = None,
         key_starts: np.ndarray | None = None,
+        count: int = 0,
+        max_seqlen: tuple[int, int] | None = None,
     ) -> None:
-        """`key_starts` is for decoding: a run then has one query, and its keys lie together in the cache from there."""
+        """`key_starts` is for decoding: a run then has one query, and its keys lie together in the cache from there.
+
+        So that many rows look alike to a kernel, it can be told of `count` runs, the last of them empty, and of
+        upper bounds in place of the true `max_seqlen`.
+        """
         self.queries, self.keys, self.device = queries, keys, device
         self.key_positions, self.key_starts = key_positions, key_starts
-        self.max_seqlen = int(queries.max()), int(keys.max())
-        bounds = np.pad(np.cumsum([queries, keys], axis=1), ((0, 0), (1, 0))).astype(np.int32)
+        self.max_seqlen = max_seqlen or (int(queries.max()), int(keys.max()))
+        lengths = np.pad([queries, keys], ((0, 0), (1, max(0, count - len(queries)))))
+        bounds = lengths.cumsum(axis=1).astype(np.int32)
         self.cu_seqlens_q, self.cu_seqlens_k = (device.tensor(row) for row in bounds)
-
-    @cached_property
-    def key_index(self) -> Tensor | None:
-        positions = self.key_positions if self.key_starts is None else ranges(self.key_starts, self.keys)
-        return None if positions is None else self.device.tensor(positions)
+        positions = key_positions if key_starts is None else ranges(key_starts, keys)
+        self.key_index = None if positions is None else device.tensor(positions)
 
     def paths_through(self) -> Tensor:
         """[T]: on how many paths each token lies. A segment's keys are a whole path, from its root."""
@@ -83,30 +93,31 @@ class Segments:
     def grid(self) -> Grid:
         """The segments as a few rectangular blocks, for devices without a variable-length kernel."""
         shapes = list(zip(self.queries.tolist(), self.keys.tolist(), strict=True))
-        if self.keys.mean() >= _SHORT or len(set(shapes)) == 1:
+        multiple = _BLOCK_MULTIPLE if self.device.caches_by_shape else 1
+        if multiple == 1 and (self.keys.mean() >= _SHORT or len(set(shapes)) == 1):
             runs = [np.array(list(run)) for _, run in groupby(shapes)]
             return Grid([Block(run[:, 0], run[:, 1], self.device) for run in runs], key_index=self.key_index)
 
         by_size = defaultdict(list)
         for number, shape in enumerate(shapes):
-            by_size[(max(*shape, 16) - 1).bit_length()].append(number)
+            by_size[(max(*shape, 16, multiple) - 1).bit_length()].append(number)
         groups = list(by_size.values())
-        query_index, real = _padded_index(self.queries, groups)
-        key_index = self.device.tensor(_padded_index(self.keys, groups)[0])
+        query_index, real = _padded_index(self.queries, groups, multiple)
+        key_index = self.device.tensor(_padded_index(self.keys, groups, multiple)[0])
         restore = np.flatnonzero(real)[np.argsort(query_index[real])]
         return Grid(
-            [Block(self.queries[group], self.keys[group], self.device) for group in groups],
+            [Block(self.queries[group], self.keys[group], self.device, multiple) for group in groups],
             self.device.tensor(query_index),
             key_index if self.key_index is None else self.key_index[key_index],
             self.device.tensor(restore),
         )
 
 
-def _padded_index(lengths: np.ndarray, groups: list[list[int]]) -> tuple[np.ndarray, np.ndarray]:
+def _padded_index(lengths: np.ndarray, groups: list[list[int]], multiple: int = 1) -> tuple[np.ndarray, np.ndarray]:
     """Positions that lay each group out as a rectangle, and which of them are real. Padding repeats a real token."""
     first, index, real = starts(lengths), [], []
     for group in groups:
-        steps, length = np.arange(lengths[group].max()), lengths[group, None]
+        steps, length = np.arange(round_up(lengths[group].max(), multiple)), lengths[group, None]
         index.append((first[group, None] + np.minimum(steps, length - 1)).ravel())
         real.append((steps < length).ravel())
     return np.concatenate(index), np.concatenate(real)
@@ -114,30 +125,31 @@ def _padded_index(lengths: np.ndarray, groups: list[list[int]]) -> tuple[np.ndar
 
 @dataclass
 class Block:
-    """Segments with these numbers of queries and keys, padded to the longest."""
+    """Segments with these numbers of queries and keys, padded to the longest, or to a `multiple` above."""
 
     queries: np.ndarray
     keys: np.ndarray
     device: Device
+    multiple: int = 1
     _masks: dict[tuple[bool, int | None, torch.dtype], Tensor | None] = field(default_factory=dict)
 
     @cached_property
     def shape(self) -> tuple[int, int, int]:
-        return len(self.queries), int(self.queries.max()), int(self.keys.max())
+        return len(self.queries), round_up(self.queries.max(), self.multiple), round_up(self.keys.max(), self.multiple)
 
     def mask(self, causal: bool, window: int | None, dtype: torch.dtype) -> Tensor | None:
         """To add to the scores: [segments, 1, queries, keys]. None where every key is visible. All layers share it."""
         if (causal, window, dtype) not in self._masks:
             _, queries, keys = self.shape
-            lengths, shift = (
-                torch.from_numpy(values)[:, None, None] for values in (self.keys, self.keys - self.queries)
-            )
-            hidden = torch.arange(keys) >= lengths
+            lengths, shift = self.keys[:, None, None], (self.keys - self.queries)[:, None, None]
+            hidden = np.arange(keys) >= lengths
             if causal or window:
-                ahead = torch.arange(keys) - torch.arange(queries)[:, None] - shift
-                hidden = hidden | (causal & (ahead > 0)) | (ahead.abs() >= (window or queries + keys))
-            mask = torch.zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, torch.finfo(dtype).min / 2)
-            self._masks[causal, window, dtype] = mask[:, None].to(self.device.torch_device) if hidden.any() else None
+                ahead = np.arange(keys) - np.arange(queries)[:, None] - shift
+                hidden = hidden | (causal & (ahead > 0)) | (abs(ahead) >= (window or queries + keys))
+            mask = (
+                self.device.tensor(hidden)[:, None].to(dtype) * (torch.finfo(dtype).min / 2) if hidden.any() else None
+            )
+            self._masks[causal, window, dtype] = mask
         return self._masks[causal, window, dtype]
 
 
@@ -169,6 +181,11 @@ class Packing:
 
     def all(self) -> list[Segments]:
         return [segments for segments in (self.own, self.source, self.cross) if segments is not None]
+
+    @property
+    def cut_into_blocks(self) -> bool:
+        """If so, a forward pass has depended on more of the batch than its tensors."""
+        return any("grid" in vars(segments) for segments in self.all())
 
     def with_earlier(self, key: Tensor, value: Tensor) -> list[Tensor]:
         """What `key_index` gathers from. Only in decoding is that more than the row's own keys and values."""

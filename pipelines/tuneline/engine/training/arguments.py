@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from transformers import Trainer, TrainingArguments, get_scheduler
 
-from tuneline.devices.device import current_device
+from tuneline.devices import launch
 from tuneline.errors import UserError, blame
 from tuneline.recipe.sections import Train
 
@@ -17,11 +17,10 @@ def training_arguments(
 ) -> Any:
     """`kind` is that class or TRL's subclass of it."""
     fields = {
-        "ddp_find_unused_parameters": False,
         **train.model_dump(exclude=_FOR_THE_LOOP, exclude_none=True),
         "output_dir": folder,
         "seed": seed,
-        "use_cpu": current_device().is_cpu,
+        "use_cpu": launch.is_on_cpu(),
         "bf16": precision == "bf16",
         "fp16": precision == "fp16",
         "activation_checkpointing": False,

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +14,18 @@ from torch import Tensor
 from tuneline import storage
 from tuneline.console import say
 from tuneline.devices import processes
-from tuneline.devices.device import current_device
+from tuneline.devices.device import current_device, is_out_of_memory
 from tuneline.engine.training.checkpoints import STATE, Checkpoints
 from tuneline.engine.training.engine import Engine
 from tuneline.engine.training.events import EventLog
 from tuneline.engine.training.monitor import Monitor
 from tuneline.engine.training.optimization import Optimization, required_files
-from tuneline.engine.training.steps import Step, StepSource
+from tuneline.engine.training.steps import MicroBatch, Step, StepSource
 from tuneline.errors import Interrupted, UserError
 from tuneline.recipe.sections import Train
 
 _LOGGED_POINTS = 200
+_MOST_OVERFLOWS = 30  # in one step; each halves the loss scale, which starts at 2**16
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,8 @@ class Loop:
         if self.done:
             say(f"  resuming from step {self.done:,} of {total:,}")
             self.events.add("resume", self.done)
+        self.engine.has_stepped = self.done > 0
+        self.engine.start()
         with monitor.watching(total, self.done):
             while self.done < total:
                 step = self.source.step(self.done)
@@ -78,18 +82,33 @@ class Loop:
         self._require_finite_weights()
 
     def train_step(self, step: Step) -> dict[str, Any]:
+        """Where fp16's gradients overflow, the stock trainers skip the step. It is done again at a lower loss scale."""
         engine, optimization = self.engine, self.optimization
         if not engine.model.training:
             optimization.wrapped.train()
-        # Dropout follows from the step's number, so that no resume, probe or validation can change a later step.
-        self.device.seed(int(np.random.SeedSequence([self.seed, self.done, processes.rank()]).generate_state(1)[0]))
-        micro_batches, sums = engine.micro_batches(step), []
-        with engine.active():
-            for number, micro_batch in enumerate(micro_batches, 1):
-                with optimization.accumulating(last=number == len(micro_batches)):
-                    sums.append(engine.accumulate(optimization.wrapped, micro_batch, optimization.backward))
-        self.unlogged.append(torch.stack(sums).sum(0))  # left on the device, so that a GPU is not waited for
-        return optimization.step()
+        for _ in range(_MOST_OVERFLOWS):
+            # Dropout follows from the step's number, so that no resume, probe or validation can change a later step.
+            self.device.seed(int(np.random.SeedSequence([self.seed, self.done, processes.rank()]).generate_state(1)[0]))
+            sums = engine.run_step(step, self._accumulate)
+            if update := self._update():
+                self.unlogged.append(torch.stack(sums).sum(0))  # left on the device, so that a GPU is not waited for
+                return update
+        raise self._diverged("the gradients overflow at any loss scale")
+
+    def _accumulate(self, micro_batch: MicroBatch, last: bool) -> Tensor:
+        backward = partial(self.optimization.backward, last=last)
+        return self.engine.accumulate(self.optimization.wrapped, micro_batch, backward)
+
+    def _update(self) -> dict[str, Any] | None:
+        try:
+            update = self.optimization.step()
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            advice = f"What would help: `train.optim: adamw_8bit`; `lora`. {self.checkpoints.status()}"
+            raise UserError(f"the optimizer's step does not fit in memory. {advice}") from error
+        self.engine.has_stepped |= update is not None
+        return update
 
     def _log(self, update: dict[str, Any]) -> None:
         """Means over the steps since the last time."""

@@ -19,7 +19,7 @@ class Monitor:
     def __init__(self) -> None:
         self.signal, self.tokens, self.save_is_due = 0, 0, False
         self.loss: float | None = None
-        self._ceiling = current_device().memory_ceiling()
+        self._keep_ceiling = current_device().memory_ceiling()
         self._advance: Callable[..., None] = lambda *_: None
         self._started = time.monotonic()
         self._next_save = self._started + SECONDS_BETWEEN_SAVES
@@ -43,7 +43,7 @@ class Monitor:
         self.tokens += tokens
         speed = self.tokens / (now - self._started)
         self._advance(1, "" if self.loss is None else f"loss {self.loss:.4f}  {speed:,.0f} tokens/s")
-        self._ceiling.keep()
+        self._keep_ceiling()
         stop_signal, due = processes.largest([self.signal, now > self._next_save])
         self.save_is_due = bool(due)
         return stop_signal

@@ -1,8 +1,6 @@
 """The model, its optimizer and its schedule as Accelerate has prepared them, and their files in a checkpoint."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +8,14 @@ import torch
 from accelerate import utils
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers.integrations.deepspeed import deepspeed_init, deepspeed_load_checkpoint
+from transformers.integrations.deepspeed import deepspeed_init, deepspeed_load_checkpoint, unset_hf_deepspeed_config
 
 from tuneline.devices import launch, processes
 from tuneline.devices.cpu_clipping import clip_in_next_step, clips_while_stepping
+from tuneline.engine.training.averaging import average_gradients, broadcast_weights
 
 _WEIGHTS, _OPTIMIZER, _SCHEDULER, _SCALER = "trained.safetensors", "optimizer.pt", "scheduler.pt", "scaler.pt"
+_BUCKET_MB = 25  # as in DDP
 
 
 def required_files() -> list[str]:
@@ -25,40 +25,47 @@ def required_files() -> list[str]:
 
 class Optimization:
     def __init__(self, trainer: Any, total_steps: int) -> None:
-        self.model, self.accelerator, self.max_grad_norm = (
-            trainer.model,
-            trainer.accelerator,
-            trainer.args.max_grad_norm,
-        )
+        self.model, self.accelerator, self.arguments = trainer.model, trainer.accelerator, trainer.args
         self.deepspeed, self.fsdp = trainer.is_deepspeed_enabled, trainer.is_fsdp_enabled
+        self.averages = processes.count() > 1 and not launch.is_sharded()
         optimizer = deepspeed_init(trainer, total_steps)[0] if self.deepspeed else trainer.create_optimizer()
-        self.wrapped, self.optimizer = self.accelerator.prepare(self.model, optimizer)
+        if self.averages:
+            self.wrapped = self.accelerator.prepare_model(self.model, evaluation_mode=True)  # that is, without DDP
+            self.optimizer = self.accelerator.prepare(optimizer)
+            broadcast_weights(list(self._trained().values()))
+        else:
+            self.wrapped, self.optimizer = self.accelerator.prepare(self.model, optimizer)
         self.scheduler = trainer.create_scheduler(total_steps, self.optimizer)
 
-    @contextmanager
-    def accumulating(self, last: bool) -> Iterator[None]:
-        """Around a micro-batch. The processes exchange gradients only after the step's last one, unless sharded."""
+    def backward(self, loss: Tensor, last: bool) -> None:
+        """DeepSpeed steps by itself after the `last` micro-batch. FSDP reduces after each, to keep only shards."""
         self.accelerator.sync_gradients = last
-        # FSDP without its sync would hold whole gradients, which is what sharding is meant to avoid.
-        with nullcontext() if last or self.fsdp or self.deepspeed else self.accelerator.no_sync(self.wrapped):
-            yield
-
-    def backward(self, loss: Tensor) -> None:
         self.accelerator.backward(loss, **({"scale_wrt_gas": False} if self.deepspeed else {}))
 
-    def step(self) -> dict[str, Any]:
-        """Update the weights. Returns the gradient's norm before clipping, and the learning rate that was used."""
-        used = {"grad_norm": self._clip(), "learning_rate": self.scheduler.get_last_lr()[0]}
+    def step(self) -> dict[str, Any] | None:
+        """Update the weights. Returns the gradient's norm before clipping, and the learning rate that was used.
+
+        If fp16's gradients have overflowed, it only lowers the loss scale, and returns None.
+        """
+        if self.averages:
+            average_gradients(list(self._trained().values()), (self.arguments.ddp_bucket_cap_mb or _BUCKET_MB) * 2**20)
+        norm, scaler = self._clip(), self.accelerator.scaler
+        if scaler and not math.isfinite(norm):
+            scaler.update(scaler.get_scale() * scaler.get_backoff_factor())
+            self.optimizer.zero_grad()
+            return None
+        used = {"grad_norm": norm, "learning_rate": self.scheduler.get_last_lr()[0]}
         self.optimizer.step()
-        if not self.accelerator.optimizer_step_was_skipped:  # as it is when fp16 overflows
+        if not self.accelerator.optimizer_step_was_skipped:  # DeepSpeed scales the loss by itself
             self.scheduler.step()
         self.optimizer.zero_grad()
         return used
 
     def _clip(self) -> Any:
-        if self.max_grad_norm and not launch.is_sharded() and clips_while_stepping(self.optimizer.optimizer):
-            return clip_in_next_step(self.optimizer.optimizer, self.max_grad_norm)
-        return self.accelerator.clip_grad_norm_(self.model.parameters(), self.max_grad_norm or math.inf)
+        limit = self.arguments.max_grad_norm
+        if limit and not launch.is_sharded() and clips_while_stepping(self.optimizer.optimizer):
+            return clip_in_next_step(self.optimizer.optimizer, limit)
+        return self.accelerator.clip_grad_norm_(self.model.parameters(), limit or math.inf)
 
     def weights_are_finite(self) -> bool:
         weights = [weight.detach() for weight in self._trained().values()]
@@ -106,6 +113,7 @@ class Optimization:
     def finish(self) -> tuple[Any, dict[str, Tensor]]:
         """The model as it must now be called, and its weights, whole in the first process."""
         if launch.is_sharded():
+            unset_hf_deepspeed_config()  # or with ZeRO-3 the next model would be loaded in parts
             return self.wrapped, self.accelerator.get_state_dict(self.wrapped)
         self.accelerator.unwrap_model(self.wrapped, keep_fp32_wrapper=False)  # takes autocast off again
         return self.model, self.model.state_dict()

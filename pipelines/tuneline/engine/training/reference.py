@@ -9,8 +9,9 @@ from tuneline.console import progress
 from tuneline.data.example import Example
 from tuneline.devices import processes
 from tuneline.devices.device import current_device
+from tuneline.devices.sharding import gathered_head
 from tuneline.engine.training.engine import Engine
-from tuneline.engine.training.steps import Step, StepSource
+from tuneline.engine.training.steps import MicroBatch, Step, StepSource
 from tuneline.objectives.base import REFERENCE
 
 
@@ -22,20 +23,26 @@ def score_reference(engine: Engine, source: StepSource, precision: str) -> list[
     scores: dict[int, list[float]] = {}
     met: set[int] = set()
     first_epoch = min(source.total, source.steps_per_epoch)
+
+    def score(part: MicroBatch, _: bool) -> None:
+        if engine.is_independent and met.issuperset(part.indices):
+            return
+        ends = np.cumsum([len(example.branches()) for example in part.examples])
+        by_example = engine.completion_log_probs(part.examples).cpu().tensor_split(ends[:-1].tolist())
+        if part.scale:
+            scores.update({i: own.tolist() for i, own in zip(part.indices, by_example, strict=True) if i not in met})
+
     engine.model.train()  # 8-bit layers can compute otherwise in eval mode
     with (
         torch.no_grad(),
-        engine.active(),
+        gathered_head(engine.model),
         current_device().autocast(precision),
         progress("scoring the reference", first_epoch) as advance,
     ):
         for number in range(source.total):
             step = source.step(number)
-            for part in engine.micro_batches(step) if step.keys() - met else ():
-                if part.scale and not met.issuperset(part.indices):
-                    ends = np.cumsum([len(example.branches()) for example in part.examples])
-                    by_example = engine.completion_log_probs(part.examples).cpu().tensor_split(ends[:-1].tolist())
-                    scores |= {i: own.tolist() for i, own in zip(part.indices, by_example, strict=True) if i not in met}
+            if step.keys() - met:
+                engine.run_step(step, score)
             met.update(step)
             advance(number < first_epoch)
     return [item for part in processes.gather(scores) for item in part.items()]

@@ -96,13 +96,17 @@ class MicroBatch:
     scale: float
 
 
-def micro_batches(step: Step, objective: Objective, sizes: dict[int, int], budget: int) -> list[MicroBatch]:
-    """This process's share of a step, in micro-batches whose `sizes` add up to at most `budget`."""
+def micro_batches(
+    step: Step, objective: Objective, sizes: dict[int, int], budget: int, in_step: bool
+) -> list[MicroBatch]:
+    """This process's share of a step, in micro-batches whose `sizes` add up to at most `budget`.
+
+    With `in_step` every process gets as many, as sharded models need.
+    """
     world = processes.count()
     indices = sorted(step, key=sizes.__getitem__, reverse=True)  # dealt out, this evens the processes' loads
     shares = [group_packed(indices[rank::world], sizes, budget) for rank in range(world)]
     scale = world / sum(map(objective.weight, step.values()))
     mine = [MicroBatch(group, [step[index] for index in group], scale) for group in shares[processes.rank()]]
-    # Sharded models and TRL need every process in every micro-batch. One that has run out repeats an example.
-    filler = MicroBatch(indices[-1:], [step[indices[-1]]], 0.0)
-    return mine + [filler] * (max(map(len, shares)) - len(mine))
+    filler = MicroBatch(indices[-1:], [step[indices[-1]]], 0.0)  # for a process that has run out
+    return mine + [filler] * ((max(map(len, shares)) if in_step else 1) - len(mine))

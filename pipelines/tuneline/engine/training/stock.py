@@ -26,7 +26,7 @@ from tuneline.engine.training.engine import Engine
 from tuneline.errors import UserError
 from tuneline.models.load import without_adapter
 from tuneline.objectives.base import IGNORE, Objective, StockLoss
-from tuneline.patching import patch_attr
+from tuneline.patching import Patch, patch_attr, patch_attrs
 
 
 def stock_problem(model: Any, layout: Layout, objective: Objective, precision: str) -> str | None:
@@ -89,7 +89,10 @@ class StockEngine(Engine):
 
     def sums(self, wrapped: Any, examples: Sequence[Example]) -> Tensor:
         """The stock means, made sums again."""
-        loss = self.trainer.compute_loss(wrapped, self._collate(examples))
+        # TRL would gather its metrics, which fails where the processes have unequal numbers of rows.
+        alone = [(self.trainer.accelerator, name, lambda values: values) for name in ("gather", "gather_for_metrics")]
+        with patch_attrs(alone):
+            loss = self.trainer.compute_loss(wrapped, self._collate(examples))
         logs: dict[str, float] = {}
         self.trainer.log(logs)  # TRL adds its metrics to them
         self.trainer.state.log_history.clear()
@@ -130,20 +133,16 @@ class _OnlyTheLoss:
 
 
 def _trl_trainer(model: Any, stock: StockLoss, arguments: Callable[..., Any], tokenizer: Any, sample: Example) -> Any:
-    adapter = {
-        name: weight.detach().clone()
-        for name, weight in model.named_parameters()
-        if weight.requires_grad and hasattr(model, "peft_config")
-    }
     trainer_class, config_class = (getattr(trl, stock.trl_trainer + part) for part in ("Trainer", "Config"))
-    # Or TRL would add a copy of the adapter as its reference, which we score ourselves.
-    with patch_attr(dpo_trainer, "is_adapter_zero_initialized", lambda model: True):
-        trainer = type(trainer_class.__name__, (_OnlyTheLoss, trainer_class), {})(
+    patches: list[Patch] = [
+        (dpo_trainer, "is_adapter_zero_initialized", lambda model: True),  # or it would copy the adapter as a reference
+        (dpo_trainer, "hash_module", lambda model: ""),  # for its cache of reference scores; shards cannot be hashed
+        *((model, f"is_loaded_in_{bits}bit", False) for bits in (4, 8)),  # or it would round the adapter to bf16
+    ]
+    with patch_attrs(patches):
+        return type(trainer_class.__name__, (_OnlyTheLoss, trainer_class), {})(
             model,
             args=arguments(config_class, max_length=None, **stock.trl_config),
             train_dataset=Dataset.from_list(stock.trl_rows(sample)),
             processing_class=tokenizer,
         )
-    for name, weight in adapter.items():  # TRL rounds a quantized model's adapter to bf16
-        model.get_parameter(name).data = weight
-    return trainer

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tuneline.console import say
 from tuneline.devices.device import current_device
+from tuneline.devices.sharding import gathered_head
 from tuneline.engine.scorer import Scorer
 from tuneline.engine.training import memory
 from tuneline.engine.training.arguments import training_arguments
@@ -52,7 +53,7 @@ class Training:
         # The Trainer turns the cache off, and TRL names EOS as padding, whose embedding a later stage could not train.
         untouched = {name: getattr(config, name) for name in ("use_cache", "pad_token_id") if hasattr(config, name)}
         with device.reusing_memory():
-            engine, source = self._engine(), self.source
+            engine, source = self.engine(), self.source
             say(f"  training: {source.total:,} steps, {engine.name} engine, {self.scorer.precision} on {device.type}")
             if self.objective.needs.reference:
                 score = partial(score_reference, engine, source, self.scorer.precision)
@@ -78,20 +79,24 @@ class Training:
             report["validation"] = loop.events.of_kind("validation")
         return Result(*loop.optimization.finish(), report | {"speed": speed})
 
-    def _engine(self) -> Engine:
+    def engine(self) -> Engine:
+        """Fitted to the device."""
         scorer, train = self.scorer, self.spec.train
         arguments = partial(training_arguments, train, self.seed, scorer.precision, str(self.checkpoints.folder))
         if scorer.packed:
-            engine = PackedEngine(scorer.packed, self.objective, arguments)
-            engine.fit_to_device(self.source, self.spec, scorer.precision, self.checkpoints)
+            engine = PackedEngine(scorer.packed, self.objective, arguments, scorer.precision)
+            engine.fit_to_device(self.source, memory.Budgets(self.spec, self.checkpoints))
             return engine
         padded = self._padded_engine(arguments)
-        memory.set_activation_checkpointing(scorer.model, bool(train.activation_checkpointing))
+        budget = memory.Budget(train.per_device_train_batch_size, bool(train.activation_checkpointing))
+        padded.keep_to(memory.Budgets(self.spec, self.checkpoints), budget)
         return padded
 
     def _padded_engine(self, arguments: Callable[..., Any]) -> Engine:
         model, layout = self.scorer.model, self.scorer.layout
-        if not (problem := stock_problem(model, layout, self.objective, self.scorer.precision)):
+        with gathered_head(model):
+            problem = stock_problem(model, layout, self.objective, self.scorer.precision)
+        if not problem:
             return StockEngine(
                 model, layout, self.objective, arguments, self.tokenizer, self.source.heaviest_step()[-1]
             )

@@ -44,7 +44,7 @@ class Clock(transformers.TrainerCallback):
 
 
 def ours(stage, clock, folder):
-    from tuneline.engine.training import train
+    from tuneline.engine.training import graphs, train
     from tuneline.engine.training.checkpoints import Checkpoints
     from tuneline.engine.training.loop import Validation
 
@@ -60,7 +60,7 @@ def ours(stage, clock, folder):
 
     steps = count(1)
     training = stage.training(stage.scorer(stage.starting_model()), Checkpoints(folder), folder / "events.jsonl")
-    with patch.object(train, "score_reference", timed_reference):
+    with patch.object(graphs, "STEPS_TO_REPAY_GRAPHS", 0), patch.object(train, "score_reference", timed_reference):
         return replace(training, validation=Validation(1, tick)).run().report["history"]
 
 
@@ -123,12 +123,15 @@ def stock(stage, clock, folder, setting):
 
 def main(recipe, setting):
     with tempfile.TemporaryDirectory() as scratch:
-        (found,) = resolve_stages(load_recipe(recipe), Path(scratch)).values()
+        overrides = ["timed.train.torch_compile=true"] if setting == "ours-compiled" else []
+        (found,) = resolve_stages(load_recipe(recipe, overrides), Path(scratch)).values()
         stage = stages.create(found.job)
         steps = stage.spec.train.max_steps
-        clock = Clock(max(2, steps // 10))
+        clock = Clock(max(2, steps // (2 if torch.cuda.is_available() else 10)))  # a GPU is slow to become steady
         history = (
-            ours(stage, clock, Path(scratch)) if setting == "ours" else stock(stage, clock, Path(scratch), setting)
+            ours(stage, clock, Path(scratch))
+            if setting.startswith("ours")
+            else stock(stage, clock, Path(scratch), setting)
         )
     figures = {"step_ms": clock.milliseconds(steps), "peak_gib": current_device().peak_memory() / 2**30}
     print(json.dumps(figures | {"loss": history[-1]["loss"], "precision": stage.precision}))

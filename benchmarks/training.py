@@ -43,18 +43,21 @@ def write_reasoning(alpaca, count, folder):
     return str(folder / "reasoning.jsonl")
 
 
-def write_recipe(case, options, folder):
-    origin = dict(pair.split("=") for pair in options.model).get(case.model, case.model)
+def write_random_model(case, local_models, folder):
+    origin = dict(pair.split("=") for pair in local_models).get(case.model, case.model)
     if "model_type" in case.config:
         config = transformers.AutoConfig.for_model(**case.config)
     else:
         config = transformers.AutoConfig.from_pretrained(origin, **case.config)
     transformers.set_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        AUTO_CLASSES[_HEADS[case.kind]].from_config(config).save_pretrained(folder / "weights")
+        AUTO_CLASSES[_HEADS[case.kind]].from_config(config).save_pretrained(folder)
     torch.cuda.empty_cache()
-    transformers.AutoTokenizer.from_pretrained(origin).save_pretrained(folder / "weights")
+    transformers.AutoTokenizer.from_pretrained(origin).save_pretrained(folder)
 
+
+def write_recipe(case, options, folder):
+    write_random_model(case, options.model, folder / "weights")
     steps = options.steps or (400 if torch.cuda.is_available() else case.cpu_steps)
     name = "alpaca" if case.data == "reasoning" else case.data
     data = {"source": str(options.data.resolve() / name)} if options.data else HUB_DATA[name]
@@ -78,7 +81,7 @@ def write_recipe(case, options, folder):
 def turns(recipe, setting, figures):
     """Run a contender, and yield whenever it ends a turn. `figures` gets its results."""
     command = [sys.executable, Path(__file__).with_name("contender.py"), recipe, setting]
-    environment = os.environ | ({} if setting == "ours" else TUNED)
+    environment = os.environ | ({} if setting.startswith("ours") else TUNED)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     started, last = time.perf_counter(), "killed"
     with subprocess.Popen(command, text=True, env=environment, **pipes) as process:
@@ -120,14 +123,17 @@ def main():
         with tempfile.TemporaryDirectory() as scratch:
             recipe = write_recipe(CASES[name], options, Path(scratch))
             once = race(recipe, "ours") if on_gpu else []  # two contenders would not fit on one GPU
+            if on_gpu:  # as a run of thousands of steps has it
+                print(f"| {name} | `ours-compiled` | {row(*once, *race(recipe, 'ours-compiled'))} |", flush=True)
             for setting in options.against or settings_for(CASES[name], on_gpu):
                 ours, rival = once + race(recipe, setting) if once else race(recipe, "ours", setting)
-                if "error" in ours:
-                    sys.exit(f"{name}: {ours['error']}")
-                print(f"| {name}, {ours['precision']} | `{setting}` | {row(ours, rival)} |", flush=True)
+                cells = row(ours, rival)
+                print(f"| {name}, {ours['precision']} | `{setting}` | {cells} |", flush=True)
 
 
 def row(ours, rival):
+    if "error" in ours:
+        sys.exit(ours["error"])
     if "error" in rival:
         return f"did not run: {rival['error']} | | | |"
 

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -78,7 +79,7 @@ def assert_equals_one_process(recipe, folder):
         if tolerance < 1e-3:
             assert ours["after"] == pytest.approx(expected["after"], rel=tolerance), name
         weights = saved_weights(two.model(name)), saved_weights(one.model(name))
-        torch.testing.assert_close(*weights, atol=tolerance / 4, rtol=0)
+        torch.testing.assert_close(*weights, atol=tolerance / 4, rtol=0, check_dtype=False)  # ZeRO-3 saves 16 bits
     return two
 
 
@@ -110,6 +111,19 @@ def test_fsdp2_equals_one_process_in_every_kind_of_stage_and_resumes(tmp_path, t
     two = assert_equals_one_process(recipe, tmp_path / "two")
     assert {metrics["resumed_from_step"] for name, metrics in two.metrics.items() if name != "merge"} == {1}
     assert two.metrics["half"]["history"][0]["rewards/margins"] == 0  # the reference went through the same shards
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed")
+def test_zero3_equals_one_process_in_every_kind_of_stage_and_resumes(tmp_path, tiny):
+    stages = every_kind(tiny, dropout=0.0, optim="adamw_torch", adam_epsilon=1.0, learning_rate=0.1, num_train_epochs=1)
+    stages["trl"] = stages["dpo"] | {"engine": "trl"}
+    stages["half"] = stages["dpo"] | {"model": tiny("llama", dtype=torch.bfloat16), "lora": None, "precision": "bf16"}
+    stages["half-lora"] = stages["half"] | {"lora": {"r": 2}, "micro_batch_tokens": 150}
+    recipe = write_recipe(tmp_path, **in_steps_of_eight(stages))
+    on_two_ranks("zero3", recipe, tmp_path / "two", 1)
+    two = assert_equals_one_process(recipe, tmp_path / "two")
+    assert [two.metrics[name]["history"][0]["rewards/margins"] for name in ("half", "half-lora")] == [0, 0]
 
 
 @pytest.mark.slow

@@ -1,26 +1,19 @@
-"""`fsdp.py RECIPE OUT [STEP]`, under torchrun: a run with real FSDP2 on CPU ranks, which Accelerate would not set up.
-
-With STEP, every stage is stopped once after so many steps, and resumed.
-"""
+"""`fsdp.py RECIPE OUT [STEP]`, under torchrun: real FSDP2 on CPU ranks, which Accelerate would not set up."""
 
 import os
-import signal
-import sys
 
 from accelerate import DistributedType, state
 from torch.distributed.tensor import DTensor
 
-import tuneline
+from simulated.resuming import run_and_resume
 from tuneline.devices import launch
 from tuneline.engine.scorer import Scorer
-from tuneline.engine.training.loop import Loop
-from tuneline.errors import Interrupted
 
 os.environ["ACCELERATE_USE_CPU"] = "true"
 launch.state()
 os.environ |= {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2", "FSDP_STATE_DICT_TYPE": "SHARDED_STATE_DICT"}
 os.environ |= {"FSDP_AUTO_WRAP_POLICY": "TRANSFORMER_BASED_WRAP", "FSDP_RESHARD_AFTER_FORWARD": "true"}
-start_accelerate, over, train_step = state.AcceleratorState.__init__, Scorer._over, Loop.train_step
+start_accelerate, over = state.AcceleratorState.__init__, Scorer._over
 
 
 def with_fsdp(self, *args, fsdp_plugin=None, **kwargs):
@@ -35,16 +28,5 @@ def only_in_shards(scorer, *arguments):
     return over(scorer, *arguments)
 
 
-def stopping(loop, step):
-    if sys.argv[3:] == [str(loop.done + 1)]:
-        loop.monitor.signal = signal.SIGTERM
-    return train_step(loop, step)
-
-
-state.AcceleratorState.__init__, Scorer._over, Loop.train_step = with_fsdp, only_in_shards, stopping
-while True:
-    try:
-        tuneline.run(*sys.argv[1:3])
-        break
-    except Interrupted:
-        continue
+state.AcceleratorState.__init__, Scorer._over = with_fsdp, only_in_shards
+run_and_resume()

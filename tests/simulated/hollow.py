@@ -7,23 +7,23 @@ the host too. What a kernel allocates within itself and fragmentation do not cou
 import gc
 import json
 import math
+import mmap
 import weakref
 from dataclasses import dataclass, field
 
-import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from simulated.profiles import Simulated
 
-_SMALL = 2**18  # elements; an operator on nothing larger really runs
+_SMALL = 2**19  # elements; an operator on nothing larger really runs
 _CONTEXT_BYTES = 600 * 2**20  # CUDA's own, and room for what is not counted
 
 
 def hollow(like):
     size = 1 + sum((length - 1) * stride for length, stride in zip(like.shape, like.stride(), strict=True))
-    memory = torch.from_numpy(np.zeros(max(1, size) * like.itemsize, np.uint8))  # whose pages are never touched
+    memory = torch.frombuffer(mmap.mmap(-1, max(1, size) * like.itemsize, mmap.MAP_PRIVATE), dtype=torch.uint8)
     return memory.view(like.dtype).as_strided(like.shape, like.stride())
 
 
@@ -47,7 +47,7 @@ class Memory(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         leaves, structure = tree_flatten((args, kwargs or {}))
         tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-        if operator.is_view or any(each.is_meta for each in tensors) or torch.device("meta") in leaves:
+        if operator.is_view or any(each.is_meta for each in tensors) or str((kwargs or {}).get("device")) == "meta":
             return operator(*args, **kwargs or {})
         result = self.compute(operator, leaves, structure, tensors)
         given = {each.untyped_storage()._cdata for each in tensors}
@@ -64,7 +64,11 @@ class Memory(TorchDispatchMode):
         ):
             return operator(*args, **kwargs)
         if operator is torch.ops.aten.index.Tensor and args[1][0].dtype == torch.bool:  # its shape depends on values
-            return hollow(torch.empty(int(args[1][0].sum()), *args[0].shape[args[1][0].ndim :], dtype=args[0].dtype, device="meta"))
+            return hollow(
+                torch.empty(
+                    int(args[1][0].sum()), *args[0].shape[args[1][0].ndim :], dtype=args[0].dtype, device="meta"
+                )
+            )
         if operator is torch.ops.aten.all.default:  # of `isfinite`
             return torch.tensor(True)
         if operator._schema.is_mutable:

@@ -38,8 +38,9 @@ def checking_precision(model: Any, precision: str) -> str:
 def fingerprint_logits(model: Any, layout: Layout, sample: Sequence[Example], precision: str) -> dict[str, Any]:
     """An even spread of the model's logits, small enough to keep while the model makes room for its reloaded self."""
     precision = precision if launch.is_sharded() else checking_precision(model, precision)
+    model.eval()  # DeepSpeed's returns nothing
     with torch.no_grad(), gathered_head(model), current_device().autocast(precision):
-        logits = padded_logits(model.eval(), sample, layout, current_device().torch_device).float()
+        logits = padded_logits(model, sample, layout, current_device().torch_device).float()
     spread = (logits - logits.mean(-1, keepdim=True)).flatten()[:: 1 + logits.numel() // _LOGITS_KEPT]
     return {"precision": precision, "values": spread.tolist()}
 

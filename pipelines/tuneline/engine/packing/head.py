@@ -1,5 +1,7 @@
 """Log-probabilities of the targets, straight from the vectors, without ever holding [S, V] in fp32."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +12,7 @@ from torch.nn.functional import linear, log_softmax
 from tuneline.devices.device import current_device
 from tuneline.models.tokens import without_token_adapter
 from tuneline.objectives.base import IGNORE
-from tuneline.patching import Patch, patch_attrs
+from tuneline.patching import patch_attrs
 
 _TILE = 2**27  # logits that are held at once; more than that are computed again in the backward pass
 _TINY, _HUGE = 2**-20, 2**60  # inputs on which a soft cap is the identity, and a constant
@@ -66,20 +68,29 @@ class FusedHead:
         with torch.autocast(hidden.device.type, enabled=False):
             return _Head.apply(hidden, weight, bias, targets, self, smoothing, torch.is_grad_enabled())
 
-    def patches(self, model: Any, targets: Tensor, smoothing: float) -> list[Patch]:
-        """For one call, after which the model's `logits` are those log-probabilities."""
+    @contextmanager
+    def giving_log_probs(self, model: Any, targets: Tensor, smoothing: float) -> Iterator[None]:
+        """For one call, after which the model's `logits` are those log-probabilities.
+
+        They leave the layer as its output, so that ZeRO-3's hooks gather its weight again for the backward pass.
+        """
         model_forward, results = model.forward, []
 
         def layer_forward(hidden: Tensor) -> Tensor:
-            results.append(self.log_probs(hidden.squeeze(0), targets, smoothing))
-            return hidden.new_zeros((1, 1, 1))  # for the model to scale and cap
+            return self.log_probs(hidden.squeeze(0), targets, smoothing)
+
+        def put_aside(layer: nn.Module, args: Any, log_probs: Tensor) -> Tensor:
+            results.append(log_probs)
+            return args[0].new_zeros((1, 1, 1))  # for the model to scale and cap
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             output = model_forward(*args, **kwargs)
             output.logits = results.pop()
             return output
 
-        return [(self.layer, "forward", layer_forward), (model, "forward", forward)]
+        patches = [(self.layer, "forward", layer_forward), (model, "forward", forward)]
+        with patch_attrs(patches), self.layer.register_forward_hook(put_aside):
+            yield
 
     def for_product(self, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
         """The layer's weight and bias in the dtype of the product, with as many rows as the device's kernels like."""

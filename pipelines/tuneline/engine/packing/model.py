@@ -81,7 +81,8 @@ class PackedModel:
     def _outputs(self, batch: Batch, needs: Needs, **options: Any) -> tuple[Tensor, Any]:
         ids, smoothing = batch.targets.ids, needs.label_smoothing
         if self.fused_head and not needs.logits:
-            log_probs, output = self._forward(batch.row, self.fused_head.patches(self.inner, ids, smoothing), **options)
+            with self.fused_head.giving_log_probs(self.inner, ids, smoothing):
+                log_probs, output = self._forward(batch.row, [], **options)
             return log_probs.flatten(), output
         logits, output = self._forward(batch.row, [], **options)
         return logits if needs.logits else selective_log_softmax(logits, ids, smoothing), output

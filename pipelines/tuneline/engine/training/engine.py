@@ -90,7 +90,7 @@ class Engine(ABC):
         """The objective's sums, in the order of `names`. `wrapped` is the model as Accelerate has prepared it."""
 
     @abstractmethod
-    def completion_log_probs(self, examples: Sequence[Example]) -> Tensor:
+    def completion_log_probs(self, wrapped: Any, examples: Sequence[Example]) -> Tensor:
         """[C], rounded just as in `sums`."""
 
     def objective_sums(

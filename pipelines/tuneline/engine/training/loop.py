@@ -39,10 +39,17 @@ class Validation:
 class Loop:
     """It starts from the latest whole checkpoint, if there is one."""
 
-    def __init__(self, engine: Engine, source: StepSource, seed: int, checkpoints: Checkpoints, events: Path) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        optimization: Optimization,
+        source: StepSource,
+        seed: int,
+        checkpoints: Checkpoints,
+        events: Path,
+    ) -> None:
         self.engine, self.source, self.seed, self.checkpoints = engine, source, seed, checkpoints
-        self.device = current_device()
-        self.optimization = Optimization(engine.trainer, source.total)
+        self.device, self.optimization = current_device(), optimization
         state: dict[str, Any] = {}
         if checkpoint := checkpoints.latest([STATE, *required_files()]):
             self.optimization.load(checkpoint)

@@ -85,6 +85,7 @@ def choose_budget(
     search = partial(find_budget, fits, longest, min(sum(sizes), limit), spec.train.activation_checkpointing)
     budget = _least(processes.everywhere(partial(search, remedies(spec))))
     if probing:  # which ran whole examples, and says nothing about more tokens than theirs
+        current_device().reset_peak_memory()  # it has filled the GPU
         return replace(budget, tokens=max(total for total in accumulate(sizes) if total <= budget.tokens))
     return budget
 

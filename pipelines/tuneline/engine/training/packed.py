@@ -50,9 +50,9 @@ class PackedEngine(Engine):
     def sums(self, wrapped: Any, examples: Sequence[Example]) -> Tensor:
         return self._sums(self.packed.called_through(wrapped), self._pack(examples), examples)
 
-    def completion_log_probs(self, examples: Sequence[Example]) -> Tensor:
+    def completion_log_probs(self, wrapped: Any, examples: Sequence[Example]) -> Tensor:
         batch = self._pack(examples)
-        sums = batch.targets.sum_by_completion(self.packed.log_probs(batch))
+        sums = batch.targets.sum_by_completion(self.packed.called_through(wrapped).log_probs(batch))
         return sums[: sum(len(example.branches()) for example in examples)]
 
     def accumulate(self, wrapped: Any, micro_batch: MicroBatch, backward: Callable[[Tensor], None]) -> Tensor:

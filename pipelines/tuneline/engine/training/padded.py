@@ -34,7 +34,7 @@ class PaddedEngine(Engine):
             outputs, targets, self.router_loss(output, mask) if self.router_loss else None, examples
         )
 
-    def completion_log_probs(self, examples: Sequence[Example]) -> Tensor:
-        logits = padded_logits(self.model, examples, self.layout, self.device.torch_device)
+    def completion_log_probs(self, wrapped: Any, examples: Sequence[Example]) -> Tensor:
+        logits = padded_logits(wrapped, examples, self.layout, self.device.torch_device)
         targets = targets_of(examples, self.device)
         return targets.sum_by_completion(selective_log_softmax(logits, targets.ids))

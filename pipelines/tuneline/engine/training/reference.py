@@ -1,6 +1,7 @@
 """The reference: the model as it is before the first step. It is scored once, so no second model stays in memory."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from tuneline.engine.training.steps import MicroBatch, Step, StepSource
 from tuneline.objectives.base import REFERENCE
 
 
-def score_reference(engine: Engine, source: StepSource, precision: str) -> list[tuple[int, list[float]]]:
+def score_reference(engine: Engine, wrapped: Any, source: StepSource, precision: str) -> list[tuple[int, list[float]]]:
     """Each example's completions, scored in the very micro-batch where the run first meets it.
 
     The policy's first scores then equal these to the last bit, in any precision.
@@ -28,11 +29,11 @@ def score_reference(engine: Engine, source: StepSource, precision: str) -> list[
         if engine.is_independent and met.issuperset(part.indices):
             return
         ends = np.cumsum([len(example.branches()) for example in part.examples])
-        by_example = engine.completion_log_probs(part.examples).cpu().tensor_split(ends[:-1].tolist())
+        by_example = engine.completion_log_probs(wrapped, part.examples).cpu().tensor_split(ends[:-1].tolist())
         if part.scale:
             scores.update({i: own.tolist() for i, own in zip(part.indices, by_example, strict=True) if i not in met})
 
-    engine.model.train()  # 8-bit layers can compute otherwise in eval mode
+    wrapped.train()  # 8-bit layers can compute otherwise in eval mode
     with (
         torch.no_grad(),
         gathered_head(engine.model),

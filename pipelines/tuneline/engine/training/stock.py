@@ -99,10 +99,10 @@ class StockEngine(Engine):
         means = torch.cat([loss[None], loss.new_tensor([logs[name] for name in self.names[1:]])])
         return means * sum(map(self.objective.weight, examples))
 
-    def completion_log_probs(self, examples: Sequence[Example]) -> Tensor:
+    def completion_log_probs(self, wrapped: Any, examples: Sequence[Example]) -> Tensor:
         batch = self._collate(examples)
         labels = batch["input_ids"].masked_fill(batch["completion_mask"] == 0, IGNORE)
-        output = self.model(
+        output = wrapped(
             input_ids=batch["input_ids"], attention_mask=batch["attention_mask"], labels=labels, fused_lm_head=True
         )
         return output.log_probs.sum(1).view(-1, len(examples)).T.flatten()  # TRL puts all first completions first

@@ -18,6 +18,7 @@ from tuneline.engine.training.arguments import training_arguments
 from tuneline.engine.training.checkpoints import Checkpoints
 from tuneline.engine.training.engine import Engine
 from tuneline.engine.training.loop import Loop, Validation
+from tuneline.engine.training.optimization import Optimization
 from tuneline.engine.training.packed import PackedEngine
 from tuneline.engine.training.padded import PaddedEngine
 from tuneline.engine.training.reference import WithReference, score_reference
@@ -55,10 +56,11 @@ class Training:
         with device.reusing_memory():
             engine, source = self.engine(), self.source
             say(f"  training: {source.total:,} steps, {engine.name} engine, {self.scorer.precision} on {device.type}")
+            optimization = Optimization(engine.trainer, source.total)  # which may shard or round the weights
             if self.objective.needs.reference:
-                score = partial(score_reference, engine, source, self.scorer.precision)
+                score = partial(score_reference, engine, optimization.wrapped, source, self.scorer.precision)
                 source = WithReference(source, dict(self.checkpoints.remember("reference", score)))
-            loop = Loop(engine, source, self.seed, self.checkpoints, self.events)
+            loop = Loop(engine, optimization, source, self.seed, self.checkpoints, self.events)
             resumed_from = loop.done
             loop.run(self.spec.train, self.validation)
         config.update(untouched)

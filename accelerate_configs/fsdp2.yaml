@@ -9,5 +9,5 @@ fsdp_config:
   fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP
   fsdp_reshard_after_forward: true
   fsdp_state_dict_type: SHARDED_STATE_DICT  # for checkpoints; the finished model is saved whole
-  fsdp_cpu_ram_efficient_loading: false  # every process scores the model before it is sharded
+  fsdp_cpu_ram_efficient_loading: false  # tuneline shards a block at a time
   fsdp_offload_params: false

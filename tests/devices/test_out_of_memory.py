@@ -24,6 +24,7 @@ from support import (
 )
 from tuneline import UserError
 from tuneline.devices.device import is_out_of_memory
+from tuneline.engine import reload_check
 from tuneline.engine.generation import generator
 from tuneline.engine.generation.generator import Generator
 from tuneline.engine.generation.sampling import Request, SamplingParams
@@ -192,3 +193,17 @@ def test_a_kept_traceback_does_not_keep_the_model(tmp_path, tiny, monkeypatch, e
         tuneline.run(write_recipe(tmp_path, sft=stage_of(tiny)), tmp_path / "run")
     gc.collect()
     assert kept.value.__traceback__ and norms[-1]() is None
+
+
+def test_a_model_that_does_not_fit_at_all_is_refused_with_what_would_help(tmp_path, tiny, monkeypatch):
+    Card(monkeypatch, 0)
+    with pytest.raises(UserError, match=r"the model does not fit in memory.*lora.*fsdp2"):
+        tuneline.run(write_recipe(tmp_path, sft=stage_of(tiny)), tmp_path / "run")
+
+
+def test_the_reload_check_holds_the_logits_of_a_few_tokens_only(tmp_path, tiny, monkeypatch):
+    logits, held = reload_check.padded_logits, []
+    monkeypatch.setattr(reload_check, "padded_logits", lambda *given: held.append(logits(*given)) or held[-1])
+    stage = quick("clm", tiny("llama", max_position_embeddings=600), "sample:reviews", 1, max_length=600)
+    tuneline.run(write_recipe(tmp_path, clm=stage), tmp_path / "run")
+    assert [len(each) for each in held] == [2 * 255] * 2

@@ -7,7 +7,7 @@ import torch
 
 from simulated.graphs import TapeRecorder
 from simulated.profiles import simulating
-from support import SGD, assert_same_update, fit, make_stage, quick, trained_weights
+from support import SGD, assert_same_update, at_step, fit, make_stage, quick, trained_weights
 from tuneline.devices.device import current_device
 from tuneline.engine.packing.batch import Rounding, pack
 from tuneline.engine.packing.model import PackedModel
@@ -80,6 +80,24 @@ def test_a_graph_that_fails_is_reported_and_changes_nothing(tmp_path, tiny, gpu,
     with gpu():
         replayed, *_ = fit(tmp_path, stage)
     assert "CUDA graph could not be used" in capsys.readouterr().err
+    assert_same_update(first, trained_weights(replayed), trained_weights(plain))
+
+
+def test_a_later_capture_that_fails_costs_nothing(tmp_path, tiny, gpu, monkeypatch, capsys):
+    def refuse(recorder, work):
+        record(recorder, work)
+        raise RuntimeError("operation failed due to a previous error during capture")
+
+    def from_now_on(loop):
+        loop.engine.replay.graphs.clear()
+        monkeypatch.setattr(TapeRecorder, "record", refuse)
+
+    stage, record = stage_of("sft", tiny("gpt2"), "instructions"), TapeRecorder.record
+    plain, first, _ = fit(tmp_path, stage)
+    at_step(monkeypatch, 2, from_now_on)
+    with gpu():
+        replayed, *_ = fit(tmp_path, stage)
+    assert capsys.readouterr().err.count("no more are made") == 1
     assert_same_update(first, trained_weights(replayed), trained_weights(plain))
 
 

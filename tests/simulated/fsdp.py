@@ -2,6 +2,7 @@
 
 import os
 
+import torch
 from accelerate import DistributedType, state
 from torch.distributed.tensor import DTensor
 
@@ -23,10 +24,21 @@ def with_fsdp(self, *args, fsdp_plugin=None, **kwargs):
         self.fsdp_plugin = fsdp_plugin
 
 
+def weight_in_use(layer, inputs):
+    """A rounded copy of a block's weight would be kept for the backward pass."""
+    if (
+        type(layer).__name__ == "LlamaMLP"
+        and torch.is_autocast_enabled("cpu")
+        and type(layer.up_proj) is torch.nn.Linear
+    ):
+        assert layer.up_proj.weight.dtype == torch.bfloat16 or not torch.is_grad_enabled()
+
+
 def only_in_shards(scorer, *arguments):
     assert all(isinstance(weight, DTensor) for weight in scorer.model.parameters() if weight.is_floating_point())
     return over(scorer, *arguments)
 
 
 state.AcceleratorState.__init__, Scorer._over = with_fsdp, only_in_shards
+torch.nn.modules.module.register_module_forward_pre_hook(weight_in_use)
 run_and_resume()

@@ -74,10 +74,13 @@ class TapeRecorder:
 
     def record(self, work):
         """A capture computes nothing and draws nothing, so all that this did is undone."""
-        with torch.random.fork_rng([]), Tape() as tape:
-            work()
-        for tensor, values in reversed(tape.overwritten):
-            tensor.copy_(values)
-        tape.overwritten.clear()
+        tape = Tape()
+        try:
+            with torch.random.fork_rng([]), tape:
+                work()
+        finally:
+            while tape.overwritten:
+                tensor, values = tape.overwritten.pop()
+                tensor.copy_(values)
         self.tapes.append(len(tape.calls))
         return tape.replay

@@ -19,6 +19,11 @@ def uses_fsdp2() -> bool:
     return parse_flag_from_env("ACCELERATE_USE_FSDP") and os.environ.get("FSDP_VERSION") == "2"
 
 
+def asks_for_activation_checkpointing() -> bool:
+    """In an FSDP2 config. Accelerate applies it only to a model that it shards itself."""
+    return uses_fsdp2() and parse_flag_from_env("FSDP_ACTIVATION_CHECKPOINTING")
+
+
 def processes_here() -> int:
     """How many processes share this machine's cores and memory."""
     return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))

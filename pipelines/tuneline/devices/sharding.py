@@ -1,6 +1,6 @@
 """FSDP2, applied before the first score and a block at a time, so that the model is never whole on one GPU.
 
-Weights keep their dtypes and autocast does the rounding, as on one GPU. Accelerate leaves a sharded model as it is.
+Accelerate leaves a sharded model as it is.
 """
 
 from collections.abc import Iterator
@@ -12,10 +12,10 @@ from accelerate import ParallelismConfig
 from accelerate.utils import parse_flag_from_env
 from torch import nn
 lazy from torch.distributed.device_mesh import init_device_mesh
-lazy from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+lazy from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
 from tuneline.devices import processes
-from tuneline.devices.device import current_device
+from tuneline.devices.device import DTYPES, current_device
 from tuneline.devices.streaming import blocks, stop_streaming
 
 
@@ -28,8 +28,11 @@ def shard(model: Any, precision: str) -> None:
     if parse_flag_from_env("FSDP_OFFLOAD_PARAMS"):
         options["offload_policy"] = CPUOffloadPolicy()
     reshard = parse_flag_from_env("FSDP_RESHARD_AFTER_FORWARD", default=True)
+    # Autocast's rounded copies of fp32 weights would stay for the backward pass, and add up to a whole model.
+    rounds = precision != "fp32" and not hasattr(model, "peft_config")
+    policy = MixedPrecisionPolicy(DTYPES[precision], reduce_dtype=torch.float32) if rounds else MixedPrecisionPolicy()
     for block in blocks(model).values():
-        fully_shard(_trained_in_fp32(block), reshard_after_forward=reshard, **options)
+        fully_shard(_trained_in_fp32(block), reshard_after_forward=reshard, mp_policy=policy, **options)
     # The embeddings and the head make one unit with all else, since they may share their weight.
     fully_shard(_trained_in_fp32(model), reshard_after_forward=False, **options)
     # FSDP takes the first unit that runs for the outermost, and `generate` may begin with an inner one.

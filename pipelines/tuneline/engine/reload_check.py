@@ -4,16 +4,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from tuneline.data.example import Example
+from tuneline.data.example import SOURCE_IDS, Example
 from tuneline.devices import launch
 from tuneline.devices.device import current_device
 from tuneline.devices.sharding import gathered_head
 from tuneline.engine.layout import Layout
 from tuneline.engine.padded import padded_logits
 from tuneline.errors import UserError
+from tuneline.models.describe import Head
 
 _LOGITS_KEPT = 20_000
 
@@ -33,6 +35,14 @@ def disagreement(actual: Tensor, expected: Tensor, exact: bool) -> str | None:
 def checking_precision(model: Any, precision: str) -> str:
     """fp32 if the weights allow it, since a check is sharpest there."""
     return "fp32" if all(weight.dtype == torch.float32 for weight in model.parameters()) else precision
+
+
+def probe_example(ids: np.ndarray, head: Head) -> Example:
+    """An example of just these tokens, with logits at all that the head has any for."""
+    first = np.arange(len(ids)) == 0
+    return Example.path(
+        ids, first if head == "sequence" else ~first, **({SOURCE_IDS: ids} if head == "seq2seq" else {})
+    )
 
 
 def fingerprint_logits(model: Any, layout: Layout, sample: Sequence[Example], precision: str) -> dict[str, Any]:

@@ -8,12 +8,11 @@ import numpy as np
 from torch import Tensor
 
 from tuneline.data.encoding.text import tokenize
-from tuneline.data.example import SOURCE_IDS, Example
 from tuneline.devices import processes
 from tuneline.devices.device import DTYPES, current_device
 from tuneline.devices.streaming import blocks, outside_blocks
 from tuneline.engine.layout import Layout
-from tuneline.engine.reload_check import fingerprint_logits, require_same_logits
+from tuneline.engine.reload_check import fingerprint_logits, probe_example, require_same_logits
 from tuneline.engine.training.checkpoints import as_os_error
 from tuneline.errors import UserError
 from tuneline.models.describe import head_of
@@ -58,10 +57,7 @@ class Merge(Stage):
         adapter = self.job.model_ref
         assert adapter
         head, saved = head_of(adapter), self._precision(self.spec.precision)
-        ids = np.array(tokenize(self.tokenizer, [_PROBE], special_tokens=True)[0][:16])
-        first = np.arange(len(ids)) == 0
-        source = {SOURCE_IDS: ids} if head == "seq2seq" else {}
-        probe = [Example.path(ids, first if head == "sequence" else ~first, **source)]
+        probe = [probe_example(np.array(tokenize(self.tokenizer, [_PROBE], special_tokens=True)[0][:16]), head)]
 
         model = load_for_one_pass(adapter, head)
         layout = Layout.of(model, head)

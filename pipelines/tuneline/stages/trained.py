@@ -18,13 +18,14 @@ from tuneline.data.formats.cells import Dropped
 from tuneline.data.formats.rows import Row, RowFormat, texts_in
 from tuneline.data.sources.splits import SPLITS, Rows, load_rows
 from tuneline.devices import processes
-from tuneline.devices.device import current_device
+from tuneline.devices.device import current_device, is_out_of_memory
 from tuneline.engine.layout import Layout
 from tuneline.engine.packing.attention import Unpackable
 from tuneline.engine.packing.recognition import require_recognised
-from tuneline.engine.reload_check import fingerprint_logits, require_same_logits
+from tuneline.engine.reload_check import fingerprint_logits, probe_example, require_same_logits
 from tuneline.engine.scorer import Scorer, cannot_be_packed
 from tuneline.engine.training.checkpoints import Checkpoints, as_os_error
+from tuneline.engine.training.memory import remedies
 from tuneline.engine.training.steps import StepLoader
 from tuneline.errors import UserError
 from tuneline.evaluation.intervals import Scores
@@ -46,6 +47,7 @@ from tuneline.stages.preview import preview
 lazy from tuneline.engine.training.train import Training
 
 _SMOKE_STEPS, _SMOKE_EXAMPLES = 3, 8
+_PROBE_TOKENS = 256
 
 
 class TrainedStage(Stage):
@@ -229,13 +231,23 @@ class TrainedStage(Stage):
         return Training(scorer, self.tokenizer, self.objective(), source, self.spec, self.job.seed, checkpoints, events)
 
     def run(self, paths: Paths) -> dict[str, Any]:
+        try:
+            return self._run(paths)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            raise UserError(f"the model does not fit in memory. What would help: {remedies(self.spec)}.") from error
+
+    def _run(self, paths: Paths) -> dict[str, Any]:
         work = Checkpoints(paths.checkpoints, self.spec.train.save_total_limit)
         trained = work.remember("trained", lambda: self._train(paths, work), lambda: not find_damage(paths.model))
         current_device().release_memory()
         # From here on only the saved files count, so the scores are those of what the user gets.
         model = self.saved_model(paths.model)
         layout = Layout.of(model, self.head)
-        require_same_logits(model, layout, self._probe(), trained["logits"], paths.model, self.precision)
+        require_same_logits(
+            model, layout, self._probe(trained.get("probe_tokens")), trained["logits"], paths.model, self.precision
+        )
         before = Scores(**trained["before"])
         engine = "auto" if trained["report"]["engine"] == "packed" else "stock"
         after = self.score(Scorer.checked(model, self.head, self.precision, engine), before)
@@ -261,12 +273,16 @@ class TrainedStage(Stage):
             }
         return report
 
-    def _probe(self) -> list[Example]:
-        """Two examples of modest length."""
+    def _probe(self, most_tokens: int | None) -> list[Example]:
+        """Two examples. Long ones are cut, since all their logits are held at once."""
         order = np.argsort(self.train_examples.num_tokens, kind="stable")
-        return [
-            self.transform(self.train_examples[at], 0, at) for at in order[[len(order) // 4, len(order) // 2]].tolist()
-        ]
+        chosen = order[[len(order) // 4, len(order) // 2]].tolist()
+        examples = [self.transform(self.train_examples[at], 0, at) for at in chosen]
+        if most_tokens and any(example.num_tokens > most_tokens for example in examples):
+            return [
+                probe_example(example.input_ids[: min(most_tokens, self.max_length)], self.head) for example in examples
+            ]
+        return examples
 
     def _train(self, paths: Paths, work: Checkpoints) -> dict[str, Any]:
         model = self.starting_model()
@@ -276,8 +292,13 @@ class TrainedStage(Stage):
         before = work.remember("before", lambda: asdict(self.score_start(scorer)))
         result = self.training(scorer, work, paths.events).run()
         processes.once(lambda: save(result.weights))
-        logits = fingerprint_logits(result.model, scorer.layout, self._probe(), self.precision)
-        return {"before": before, "report": result.report | {"precision": self.precision}, "logits": logits}
+        logits = fingerprint_logits(result.model, scorer.layout, self._probe(_PROBE_TOKENS), self.precision)
+        return {
+            "before": before,
+            "report": result.report | {"precision": self.precision},
+            "logits": logits,
+            "probe_tokens": _PROBE_TOKENS,
+        }
 
     def _write_model(self, model: Any, folder: Path, weights: dict[str, Any]) -> ModelRef:
         def write() -> None:

@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuneline.devices.device import current_device
+from tuneline.console import warn
+from tuneline.devices.device import current_device, is_out_of_memory
 from tuneline.engine.packing.batch import Batch
 from tuneline.engine.training.comparison import measure, require_same
+from tuneline.errors import first_line
 
 STEPS_TO_REPAY_GRAPHS = 200
 _MOST_GRAPHS = 128
@@ -35,6 +37,7 @@ class Replay:
         self.scale, self.sums = (torch.zeros(shape, device=self.device.torch_device) for shape in ((), (count,)))
         self.gradients: dict[Tensor, Tensor] = {}
         self.graphs: dict[tuple[Any, ...], _Graph] = {}
+        self.has_started, self.most_graphs = False, _MOST_GRAPHS
 
     def start(self, batches: Sequence[Batch]) -> None:
         """Record these, largest first, and raise a RuntimeError unless each replays as it runs plainly.
@@ -45,6 +48,8 @@ class Replay:
         scales = [1 / len(batch.targets.ids) for batch in batches]  # fp16 could not hold the gradient of a sum
         plain = [partial(self._run_plainly, *pair) for pair in zip(batches, scales, strict=True)]
         expected = [measure(self.model, work) for work in plain]
+        if any(batch.row.packing.cut_into_blocks for batch in batches):
+            raise RuntimeError("no attention kernel takes this model's dropout here")
         self.recorder.warm_up(plain[-1])
         # A weight that the loss does not reach must keep None for a gradient, or weight decay would move it.
         reached = [weight for weight in self.model.parameters() if weight.grad is not None]
@@ -53,21 +58,32 @@ class Replay:
         self.gradients = {weight: torch.zeros_like(weight) for weight in reached}
         for batch, scale, plainly in zip(batches, scales, expected, strict=True):
             require_same(measure(self.model, partial(self.backward, batch, scale)), plainly)
+        self.has_started = True
 
     def backward(self, batch: Batch, scale: float | Tensor) -> Tensor:
         """Add the gradient of `scale` times the batch's loss, and return its sums."""
         self._attach_gradients()
         shape = batch.shape()
-        if shape not in self.graphs:
-            if len(self.graphs) == _MOST_GRAPHS:
-                return self._run_plainly(batch, scale)
-            self.graphs[shape] = _Graph(batch.tensors(), self.recorder.record(partial(self._run, batch)))
-        graph = self.graphs[shape]
+        if shape not in self.graphs and len(self.graphs) < self.most_graphs:
+            self._record(batch)
+        if (graph := self.graphs.get(shape)) is None:
+            return self._run_plainly(batch, scale)
         for fixed, tensor in zip(graph.inputs, batch.tensors(), strict=True):
             fixed.copy_(tensor)
         self.scale.fill_(scale)
         graph.replay()
         return self.sums.clone()
+
+    def _record(self, batch: Batch) -> None:
+        try:
+            with torch.compiler.set_stance("eager_on_recompile"):  # compiling inside a capture would end it
+                replay = self.recorder.record(partial(self._run, batch))
+            self.graphs[batch.shape()] = _Graph(batch.tensors(), replay)
+        except RuntimeError as error:
+            if is_out_of_memory(error) or not self.has_started:
+                raise
+            warn(f"a further CUDA graph could not be used, so no more are made: {first_line(error)}")
+            self.most_graphs = 0
 
     def _run_plainly(self, batch: Batch, scale: float | Tensor) -> Tensor:
         self.scale.fill_(scale)

@@ -49,7 +49,7 @@ class Budgets:
 
     def within(self, budget: Budget) -> Budget:
         """That one, or the least that any process has had to come down to."""
-        known = [budget]
+        known = [budget, Budget(budget.tokens, launch.asks_for_activation_checkpointing())]
         if self._lowered.exists() and not integrity.file_damage(self._lowered):
             known.append(Budget(**storage.read_json(self._lowered)))
         return _least(processes.gather(_least(known)))

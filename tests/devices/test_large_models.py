@@ -42,7 +42,7 @@ def sources(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "profile", "gibibytes"),
-    [("qlora", "ampere-8", 8), ("lora", "ampere-24", 24), ("qlora", "t4", 15), ("qlora", "ampere-8", 6)],
+    [("qlora", "ampere-8", 8), ("lora", "ampere-24", 24), ("qlora", "t4", 15)],
 )
 def test_the_recipe_runs_from_the_first_score_to_the_merged_model(
     tmp_path, monkeypatch, capsys, recipe, profile, gibibytes

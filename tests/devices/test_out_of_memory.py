@@ -15,6 +15,7 @@ from support import (
     SGD,
     assert_same_update,
     at_step,
+    both_sides,
     fit,
     make_stage,
     quick,
@@ -204,6 +205,7 @@ def test_a_model_that_does_not_fit_at_all_is_refused_with_what_would_help(tmp_pa
 def test_the_reload_check_holds_the_logits_of_a_few_tokens_only(tmp_path, tiny, monkeypatch):
     logits, held = reload_check.padded_logits, []
     monkeypatch.setattr(reload_check, "padded_logits", lambda *given: held.append(logits(*given)) or held[-1])
-    stage = quick("clm", tiny("llama", max_position_embeddings=600), "sample:reviews", 1, max_length=600)
+    data = both_sides(tmp_path, [{"text": f"{number} and so on " * 300} for number in range(4)])
+    stage = quick("clm", tiny("llama", max_position_embeddings=600), data, 1, max_length=600)
     tuneline.run(write_recipe(tmp_path, clm=stage), tmp_path / "run")
     assert [len(each) for each in held] == [2 * 255] * 2

@@ -137,7 +137,7 @@ def test_the_last_feed_forward_network_sees_only_what_is_in_the_loss(tiny, famil
     packed, widths = PackedModel(load_for_inference(locate_model(tiny(family)), head, "fp32"), head), []
     for layer in packed.model.modules():
         if type(layer) in (torch.nn.Linear, Conv1D):
-            layer.register_forward_hook(lambda _, inputs, output: widths.append(tuple(output.shape[-2:])))
+            layer.register_forward_hook(lambda _, inputs, output: widths.append((1, *output.shape)[-2:]))
     with packed.active():
         packed.log_probs(pack([Example.path(np.arange(5, 25), [0] * 17 + [1] * 3)], packed.layout, CPU))
     inner = [tokens for tokens, width in widths if width == (128 if family == "gpt2" else 64)]

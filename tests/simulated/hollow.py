@@ -105,7 +105,7 @@ class PoolRecorder:
         weakref.finalize(self, setattr, memory, "pool", 0)
 
     def warm_up(self, work):
-        pass  # a plain run of the same batch has just been counted
+        work()
 
     def record(self, work):
         def replay():

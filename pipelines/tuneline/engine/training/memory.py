@@ -37,15 +37,15 @@ class Budgets:
     checkpoints: Checkpoints
 
     @property
-    def _name(self) -> str:
+    def _stem(self) -> str:
         return f"budget-{storage.digest(current_device().describe())[:8]}"
 
     @property
     def _lowered(self) -> Path:
-        return self.checkpoints.folder / f"{self._name}-lowered-{processes.rank()}.json"
+        return self.checkpoints.folder / f"{self._stem}-lowered-{processes.rank()}.json"
 
     def chosen_once(self, choose: Callable[[], Budget]) -> Budget:
-        return Budget(*self.checkpoints.remember(self._name, lambda: vars(choose())).values())
+        return Budget(*self.checkpoints.remember(self._stem, lambda: vars(choose())).values())
 
     def within(self, budget: Budget) -> Budget:
         """That one, or the least that any process has had to come down to."""

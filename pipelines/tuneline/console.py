@@ -12,6 +12,7 @@ from rich.text import Text
 lazy from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_SECONDS_FOR_THE_FIRST = 5
 _SECONDS_BETWEEN_LINES = 20  # where there is no terminal to redraw, as in a log file
 
 
@@ -33,6 +34,14 @@ def say(message: str, style: str = "") -> None:
 
 def warn(message: str) -> None:
     say(f"warning: {message}", "yellow")
+
+
+def say_error(error: Exception) -> None:
+    """From any process. If the first has the same error, it leaves, and the launcher ends the others unheard."""
+    if not is_first_process():
+        time.sleep(_SECONDS_FOR_THE_FIRST)
+        stderr.quiet = False
+    say(f"error: {error}", "red")
 
 
 @contextmanager

@@ -23,7 +23,7 @@ from support import (
     trained_weights,
     write_recipe,
 )
-from tuneline import UserError
+from tuneline import UserError, console
 from tuneline.devices.device import is_out_of_memory
 from tuneline.engine import reload_check
 from tuneline.engine.generation import generator
@@ -209,3 +209,26 @@ def test_the_reload_check_holds_the_logits_of_a_few_tokens_only(tmp_path, tiny, 
     stage = quick("clm", tiny("llama", max_position_embeddings=600), data, 1, max_length=600)
     tuneline.run(write_recipe(tmp_path, clm=stage), tmp_path / "run")
     assert [len(each) for each in held] == [2 * 255] * 2
+
+
+def test_a_sharded_run_stops_and_resumes_with_a_lower_budget(tmp_path, tiny, monkeypatch):
+    recipe, card = write_recipe(tmp_path, sft=stage_of(tiny, train={"save_steps": 1})), Card(monkeypatch)
+
+    def run_out(loop):
+        loop.engine.is_independent, card.room = False, loop.engine.budget.tokens // 4
+
+    with monkeypatch.context() as patch, pytest.raises(UserError, match=r"others were waiting.*same command goes on"):
+        at_step(patch, 2, run_out)
+        tuneline.run(recipe, tmp_path / "run")
+    failed, card.room, budgets = max(card.seen[-5:]), 10**9, []
+    at_step(monkeypatch, 2, lambda loop: budgets.append(loop.engine.budget.tokens))
+    assert tuneline.run(recipe, tmp_path / "run").metrics["sft"]["resumed_from_step"] == 2
+    assert budgets == [failed * 2 // 3]
+
+
+def test_an_error_of_another_process_than_the_first_is_heard(monkeypatch, capsys):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setattr(console.stderr, "quiet", True)
+    monkeypatch.setattr(console, "_SECONDS_FOR_THE_FIRST", 0)
+    console.say_error(UserError("it does not fit"))
+    assert capsys.readouterr().err == "error: it does not fit\n"

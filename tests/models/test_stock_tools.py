@@ -1,5 +1,6 @@
 """What a stage saves works in transformers and peft, and what they saved works here."""
 
+import inspect
 import json
 import re
 
@@ -7,12 +8,15 @@ import peft
 import pytest
 import torch
 import transformers
+from transformers.utils.import_utils import is_env_variable_true
 
 import tuneline
 from architectures import LORA, chain, save_twin
 from support import at_step, both_sides, quick, saved_weights, tokenizer_for, write_recipe
 from tuneline import UserError
 from tuneline.models import factory, towers
+from tuneline.models.load import load_weights
+from tuneline.models.locate import ModelRef
 
 IDS = torch.arange(5, 25)[None]
 TEMPLATE = (
@@ -116,3 +120,10 @@ def test_a_checkpoint_that_held_other_towers_or_only_the_text_model_is_resumed(t
     resumed, whole = (tuneline.run(recipe, tmp_path / name) for name in ("stopped", "whole"))
     assert resumed.metrics["sft"]["resumed_from_step"] == 2
     torch.testing.assert_close(saved_weights(resumed.model("sft")), saved_weights(whole.model("sft")))
+
+
+def test_loading_never_asks_the_hub_to_convert_a_model(tiny, monkeypatch):
+    monkeypatch.delenv("DISABLE_SAFETENSORS_CONVERSION", raising=False)
+    load_weights(ModelRef(tiny("bert")), "masked", "auto")
+    assert is_env_variable_true("DISABLE_SAFETENSORS_CONVERSION")
+    assert '"DISABLE_SAFETENSORS_CONVERSION"' in inspect.getsource(transformers.modeling_utils)

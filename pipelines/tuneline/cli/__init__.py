@@ -7,7 +7,7 @@ import typer
 from tuneline.cli import models, pipeline
 from tuneline.errors import UserError
 from tuneline.imports import as_own_process
-lazy from tuneline.console import say
+lazy from tuneline.console import say_error
 
 app = typer.Typer(
     help="Pretrain, fine-tune and align Hugging Face models from one recipe file.",
@@ -38,6 +38,6 @@ def _command() -> int:
     except BrokenPipeError:  # as when piped into `head`
         pass
     except (UserError, OSError) as error:
-        say(f"error: {error}", "red")
+        say_error(error)
         return 2
     return 0

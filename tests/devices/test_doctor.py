@@ -32,8 +32,8 @@ def used(report):
     [
         ("h100", "bf16", {"flash attention", "compiled blocks", "CUDA graphs"}),
         ("t4", "fp16", {"efficient attention", "compiled blocks", "CUDA graphs"}),
-        ("rocm", "bf16", {"compiled blocks"}),
-        ("apple", "fp32", set()),
+        pytest.param("rocm", "bf16", {"compiled blocks"}, marks=pytest.mark.slow),
+        pytest.param("apple", "fp32", set(), marks=pytest.mark.slow),
     ],
 )
 def test_it_says_what_each_device_uses(profile, precision, expected):

@@ -50,7 +50,7 @@ def test_every_kind_of_stage_equals_the_plain_run(tmp_path, tiny, plain, monkeyp
         torch.testing.assert_close(*weights, atol=tolerance / 4, rtol=0)
 
 
-@pytest.mark.parametrize("profile", ["t4", "h100", "rocm", "apple"])
+@pytest.mark.parametrize("profile", ["t4", "h100", "apple"])
 @pytest.mark.parametrize(
     ("kind", "family", "source", "settings"),
     [

@@ -10,6 +10,7 @@ import transformers
 from support import assert_same_update, both_sides, fit, make_stage, quick, sample, trained_weights
 from tuneline import UserError
 from tuneline.engine.training import memory
+from tuneline.engine.training.loop import Loop
 
 
 def test_weights_stored_in_bf16_are_trained_in_fp32(tmp_path, tiny):
@@ -119,3 +120,18 @@ def test_an_example_that_cannot_fit_is_refused_with_what_would_help(tmp_path, ti
     monkeypatch.setattr(memory, "probe_fits", lambda *_: lambda trial: False)
     with pytest.raises(UserError, match=r"one example of \d+ tokens does not fit.*max_length.*lora.*4bit"):
         fit(tmp_path, quick("sft", tiny("gpt2"), "sample:instructions"))
+
+
+@pytest.mark.parametrize("engine", ["packed", "trl"])
+def test_an_adapter_trains_with_dropout_though_nothing_was_scored_first(tmp_path, tiny, monkeypatch, engine):
+    """As on resuming, when the first scores are remembered."""
+    modes, train_step = [], Loop.train_step
+
+    def watched(loop, step):
+        update = train_step(loop, step)
+        modes.extend(module.training for module in loop.engine.model.modules())
+        return update
+
+    monkeypatch.setattr(Loop, "train_step", watched)
+    fit(tmp_path, quick("sft", tiny("gpt2"), "sample:instructions", 1, lora={"r": 2}, engine=engine))
+    assert modes and all(modes)

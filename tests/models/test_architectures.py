@@ -47,7 +47,8 @@ def assert_no_leak(scorer):
             np.testing.assert_allclose(actual, completion_log_probs(eager_copy(scorer.model), example)[0], atol=1e-4)
 
 
-def verdict(model_type, folder):
+def verdict(model_type, folder, thorough=False):
+    """Unless `thorough`, only a model that is packed goes through LoRA in bf16 too."""
     if not has_twin(model_type, folder / "fp32"):
         return UNTESTED
     recipe = write_recipe(folder, **chain(folder, folder / "fp32"))
@@ -62,6 +63,8 @@ def verdict(model_type, folder):
             engine = tuneline.run(recipe, folder / "full").metrics["dpo"]["engine"]
         assert_no_leak(scorers[1])
         assert_decodes_as_alone(scorers[1])
+        if engine != "packed" and not thorough:
+            return PADDED
 
         save_twin(model_type, folder / "bf16", torch.bfloat16)
         stages = chain(folder, folder / "bf16", lora=LORA, precision="bf16")
@@ -92,7 +95,7 @@ def write_table():
     names = {kind: [] for kind in (PACKED, PADDED, REFUSED, UNTESTED)}
     for model_type in sorted(set(CAUSAL_TYPES) - {"tuneline"}):
         with tempfile.TemporaryDirectory() as folder:
-            names[verdict(model_type, Path(folder))].append(model_type)
+            names[verdict(model_type, Path(folder), thorough=True)].append(model_type)
     page = ROW.sub(lambda row: f"| {row[1]} | {len(names[row[1]])} | {', '.join(names[row[1]])} |\n", PAGE.read_text())
     PAGE.write_text(re.sub(r"transformers \d[\d.]*\d", f"transformers {transformers.__version__}", page))
 

@@ -14,7 +14,7 @@ FAMILIES = """
     llama mistral qwen2 qwen3 qwen3_moe qwen3_5_text qwen3_5 qwen3_next gemma2 gemma3_text gemma3 gemma4_text gemma4
     gpt_oss mixtral lfm2 falcon_h1 granitemoehybrid phi3 olmo olmo3 smollm3
 """.split()  # noqa: SIM905
-QUICK, SLOW = ("llama", "qwen3_5", "qwen3_moe", "gemma4_text", "gpt_oss", "phi3"), pytest.mark.slow
+QUICK, SLOW = ("llama", "qwen3_5"), pytest.mark.slow
 IDS = torch.arange(5, 25)[None]
 
 

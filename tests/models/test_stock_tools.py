@@ -107,6 +107,7 @@ def test_lora_on_a_resized_adapter_is_refused_by_plan(tmp_path, name):
 
 
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+@pytest.mark.slow
 def test_a_checkpoint_that_held_other_towers_or_only_the_text_model_is_resumed(tmp_path, family):
     """As 0.2.0 wrote them."""
     save_twin(family, tmp_path / "base")

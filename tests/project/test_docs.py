@@ -92,6 +92,7 @@ def test_every_python_snippet_runs(tmp_path, monkeypatch, capsys, page, text):
     assert capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_example_of_a_new_kind_runs_from_its_own_file_and_the_schema(tmp_path, tiny):
     settings, stage = (textwrap.dedent(text) for page, text in blocks("python") if "class Headline" in text)
     package = shutil.copytree(ROOT / "pipelines" / "tuneline", tmp_path / "tuneline")

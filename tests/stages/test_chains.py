@@ -148,6 +148,7 @@ def test_merging_adds_in_fp32_and_rounds_once(tmp_path, tiny, precision, dtype):
     ("family", "quantization", "engine"),
     [("llama", "4bit", "packed"), ("gpt2", "4bit", "trl"), ("llama", "8bit", "packed")],
 )
+@pytest.mark.slow
 def test_a_quantized_adapter_keeps_its_loss_when_reloaded_and_merged(tmp_path, tiny, family, quantization, engine):
     wide = {"n_embd": 64} if family == "gpt2" else {"hidden_size": 64, "intermediate_size": 128}
     sft = quick("sft", tiny(family, **wide), CHATS, 12, lora=FIRST, quantization=quantization, engine=engine)

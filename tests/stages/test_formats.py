@@ -44,6 +44,7 @@ def plan_of(tmp_path, **stages):
         (CHAT, {"chat_template": "none"}, "<s>Rain? Yes.</s>"),
     ],
 )
+@pytest.mark.slow
 def test_dpo_has_the_format_that_sft_trained(tmp_path, tiny, first, settings, expected):
     sft = quick("sft", tiny("llama"), both_sides(tmp_path / "a", first), 1)
     dpo = quick("dpo", "stage:sft", both_sides(tmp_path / "b", PAIRS), 1, **settings)

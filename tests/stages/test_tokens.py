@@ -24,6 +24,7 @@ def cards_reply(folder, monkeypatch):
 
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize(("lora", "precision"), [(None, "fp32"), (LORA, "fp32"), (LORA, "bf16")])
+@pytest.mark.slow
 def test_new_tokens_go_through_the_whole_chain(tmp_path, tiny, monkeypatch, tied, lora, precision):
     base = tiny("llama", dtype=torch.float32 if precision == "fp32" else torch.bfloat16, tie_word_embeddings=tied)
     shared = {"lora": lora, "precision": precision}

@@ -22,6 +22,7 @@ from tuneline.engine.training.monitor import Monitor
 from tuneline.engine.training.optimization import Optimization, required_files
 from tuneline.engine.training.steps import MicroBatch, Step, StepSource
 from tuneline.errors import Interrupted, UserError
+from tuneline.models.load import without_adapter
 from tuneline.recipe.sections import Train
 
 _LOGGED_POINTS = 200
@@ -67,6 +68,7 @@ class Loop:
             say(f"  resuming from step {self.done:,} of {total:,}")
             self.events.add("resume", self.done)
         self.engine.has_stepped = self.done > 0
+        self.optimization.wrapped.train()
         self.engine.start()
         with monitor.watching(total, self.done):
             while self.done < total:
@@ -91,7 +93,7 @@ class Loop:
     def train_step(self, step: Step) -> dict[str, Any]:
         """Where fp16's gradients overflow, the stock trainers skip the step. It is done again at a lower loss scale."""
         engine, optimization = self.engine, self.optimization
-        if not engine.model.training:
+        if not without_adapter(engine.model).training:  # peft's wrapper can say otherwise than the model in it
             optimization.wrapped.train()
         for _ in range(_MOST_OVERFLOWS):
             # Dropout follows from the step's number, so that no resume, probe or validation can change a later step.

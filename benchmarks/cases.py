@@ -45,6 +45,7 @@ class Case:
     batch: int
     max_length: int
     cpu_steps: int = 0  # 0 where it takes a GPU
+    gpu_steps: int = 200
     config: dict = field(default_factory=dict)  # changes; with a `model_type`, to that type's defaults
     stage: dict = field(default_factory=dict)
 
@@ -58,9 +59,9 @@ CASES = {
     "sft-hybrid": Case("sft", SMOL, "alpaca", 8, 512, cpu_steps=12, config=HYBRID),
     "sft-experts": Case("sft", SMOL, "alpaca", 8, 512, cpu_steps=12, config=EXPERTS),
     "sft-reasoning": Case("sft", SMOL, "reasoning", 1, 4096, cpu_steps=6, stage={"chat_template": QWEN3_TEMPLATE}),
-    "sft-mistral-lora": Case("sft", MISTRAL, "alpaca", 16, 512, stage=LORA),
-    "dpo-mistral-lora": Case("dpo", MISTRAL, "hh-rlhf", 8, 512, stage=LORA),
-    "sft-mistral-qlora": Case("sft", MISTRAL, "alpaca", 16, 512, stage=LORA | {"quantization": "4bit"}),
+    "sft-mistral-lora": Case("sft", MISTRAL, "alpaca", 16, 512, gpu_steps=40, stage=LORA),
+    "dpo-mistral-lora": Case("dpo", MISTRAL, "hh-rlhf", 8, 512, gpu_steps=24, stage=LORA),
+    "sft-mistral-qlora": Case("sft", MISTRAL, "alpaca", 16, 512, gpu_steps=40, stage=LORA | {"quantization": "4bit"}),
 }
 
 # Arguments for the stock trainer. All but `default` turn off the activation checkpointing that TRL turns on.

@@ -4,6 +4,7 @@ import json
 import sys
 import tempfile
 import time
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -14,30 +15,42 @@ import transformers
 
 from cases import SETTINGS, TURN_ENDS
 from tuneline import stages
+from tuneline.devices.cuda_recorder import CudaRecorder
 from tuneline.devices.device import DTYPES, current_device
 from tuneline.recipe.load import load_recipe
 from tuneline.runner.resolve import resolve_stages
 
 
 class Clock(transformers.TrainerCallback):
-    """Times the steps after the first `skipped`. On a CPU it hands the cores to the other contender after each."""
+    """Times the steps after the first `skipped`. It lets the other contenders have the machine before it starts, and on
+    a CPU after every step."""
 
     def __init__(self, skipped):
-        self.skipped, self.marks, self.extra, self.waited = skipped, [], 0.0, 0.0
+        self.skipped, self.marks, self.extra, self.stopped = skipped, [], 0.0, 0.0
+
+    def now(self):
+        current_device().synchronize()
+        return time.perf_counter() - self.stopped
+
+    @contextmanager
+    def stopping(self):
+        before = self.now()
+        yield
+        self.stopped += self.now() - before
+
+    def end_turn(self):
+        with self.stopping():
+            print(TURN_ENDS, flush=True)
+            sys.stdin.readline()
 
     def on_step_end(self, args, state, control, **_):
         self.step_ended(state.global_step, state.max_steps)
 
     def step_ended(self, step, total):
         if step in (self.skipped, total):
-            if torch.cuda.is_available():
-                torch.cuda.synchronize()
-            self.marks.append(time.perf_counter() - self.waited)
-        if not torch.cuda.is_available():
-            started = time.perf_counter()
-            print(TURN_ENDS, flush=True)
-            sys.stdin.readline()
-            self.waited += time.perf_counter() - started
+            self.marks.append(self.now())
+        if step == self.skipped or current_device().is_cpu:
+            self.end_turn()
 
     def milliseconds(self, steps):
         return 1000 * ((self.marks[1] - self.marks[0]) / (steps - self.skipped) + self.extra / steps)
@@ -49,9 +62,10 @@ def ours(stage, clock, folder):
     from tuneline.engine.training.loop import Validation
 
     def timed_reference(*arguments, score=train.score_reference):
-        started = time.perf_counter()
+        clock.end_turn()
+        started = clock.now()
         scores = score(*arguments)
-        clock.extra = time.perf_counter() - started
+        clock.extra = clock.now() - started
         return scores
 
     def tick():
@@ -60,7 +74,13 @@ def ours(stage, clock, folder):
 
     steps = count(1)
     training = stage.training(stage.scorer(stage.starting_model()), Checkpoints(folder), folder / "events.jsonl")
-    with patch.object(graphs, "STEPS_TO_REPAY_GRAPHS", 0), patch.object(train, "score_reference", timed_reference):
+    with (
+        patch.object(graphs, "STEPS_TO_REPAY_GRAPHS", 0),
+        patch.object(train, "score_reference", timed_reference),
+        patch.object(
+            CudaRecorder, "record", clock.stopping()(CudaRecorder.record)
+        ),  # once for a size, however long the run
+    ):
         return replace(training, validation=Validation(1, tick)).run().report["history"]
 
 

@@ -10,7 +10,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 
@@ -45,6 +44,8 @@ def write_reasoning(alpaca, count, folder):
 
 def write_random_model(case, local_models, folder):
     origin = dict(pair.split("=") for pair in local_models).get(case.model, case.model)
+    if not case.config and any(Path(origin).glob("*.safetensors")):
+        return folder.symlink_to(Path(origin).resolve())
     if "model_type" in case.config:
         config = transformers.AutoConfig.for_model(**case.config)
     else:
@@ -53,12 +54,12 @@ def write_random_model(case, local_models, folder):
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         AUTO_CLASSES[_HEADS[case.kind]].from_config(config).save_pretrained(folder)
     torch.cuda.empty_cache()
-    transformers.AutoTokenizer.from_pretrained(origin).save_pretrained(folder)
+    return transformers.AutoTokenizer.from_pretrained(origin).save_pretrained(folder)
 
 
 def write_recipe(case, options, folder):
     write_random_model(case, options.model, folder / "weights")
-    steps = options.steps or (400 if torch.cuda.is_available() else case.cpu_steps)
+    steps = options.steps or (case.gpu_steps if torch.cuda.is_available() else case.cpu_steps)
     name = "alpaca" if case.data == "reasoning" else case.data
     data = {"source": str(options.data.resolve() / name)} if options.data else HUB_DATA[name]
     if case.data == "reasoning":
@@ -78,13 +79,15 @@ def write_recipe(case, options, folder):
     return folder / "recipe.yaml"
 
 
-def turns(recipe, setting, figures):
+def turns(recipe, setting, figures, together):
     """Run a contender, and yield whenever it ends a turn. `figures` gets its results."""
     command = [sys.executable, Path(__file__).with_name("contender.py"), recipe, setting]
     environment = os.environ | ({} if setting.startswith("ours") else TUNED)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     started, last = time.perf_counter(), "killed"
     with subprocess.Popen(command, text=True, env=environment, **pipes) as process:
+        if together:
+            yield
         for line in map(str.strip, process.stdout):
             if line.endswith(TURN_ENDS):
                 paused = time.perf_counter()
@@ -95,14 +98,31 @@ def turns(recipe, setting, figures):
                 figures |= json.loads(line)
             else:
                 last = line or last
-    figures |= {"error": last[:200]} if process.returncode else {"seconds": time.perf_counter() - started}
+    if process.returncode:
+        figures["error"] = last[:200]
+    elif not together:
+        figures["seconds"] = time.perf_counter() - started
 
 
-def race(recipe, *settings):
-    """Taking turns step by step, the contenders meet the same changes in a shared machine's speed."""
+def race(recipe, *settings, together=False):
+    """Taking turns, the contenders meet the same changes in a shared machine's speed.
+
+    `together` they start up and warm up side by side, and are timed one by one once the last is ready.
+    """
     results = [{} for _ in settings]
-    list(zip_longest(*map(partial(turns, recipe), settings, results, strict=True)))
+    list(zip_longest(*(turns(recipe, *pair, together) for pair in zip(settings, results, strict=True))))
     return results
+
+
+def compared(recipe, rivals, together):
+    """For each rival, our figures and its own. On a GPU ours have compiled blocks, and the first rival is without."""
+    if not torch.cuda.is_available():
+        yield from ((rival, *race(recipe, "ours", rival)) for rival in rivals)
+        return
+    settings = ["ours-compiled", "ours", *rivals]
+    results = iter(race(recipe, *settings, together=True)) if together else (race(recipe, each)[0] for each in settings)
+    ours = next(results)
+    yield from ((setting, ours, figures) for setting, figures in zip(settings[1:], results, strict=True))
 
 
 def main():
@@ -111,10 +131,11 @@ def main():
         "cases", nargs="*", metavar="CASE", help=f"of: {', '.join(CASES)}; default: all that suit the device"
     )
     parser.add_argument("--data", type=Path, help=f"a folder that holds {', '.join(HUB_DATA)}; default: the Hub")
-    parser.add_argument("--model", action="append", default=[], help="a local config and tokenizer for a Hub id")
+    parser.add_argument("--model", action="append", default=[], help="a local config and tokenizer, or a whole model")
     parser.add_argument("--against", nargs="*", help="the stock settings to time; default: all")
     parser.add_argument("--precision", default="auto")
     parser.add_argument("--steps", type=int)
+    parser.add_argument("--together", action="store_true", help="on a GPU with room, start a case's contenders at once")
     options = parser.parse_args()
     on_gpu = torch.cuda.is_available()
 
@@ -122,11 +143,8 @@ def main():
     for name in options.cases or [name for name, case in CASES.items() if on_gpu or case.cpu_steps]:
         with tempfile.TemporaryDirectory() as scratch:
             recipe = write_recipe(CASES[name], options, Path(scratch))
-            once = race(recipe, "ours") if on_gpu else []  # two contenders would not fit on one GPU
-            if on_gpu:  # as a run of thousands of steps has it
-                print(f"| {name} | `ours-compiled` | {row(*once, *race(recipe, 'ours-compiled'))} |", flush=True)
-            for setting in options.against or settings_for(CASES[name], on_gpu):
-                ours, rival = once + race(recipe, setting) if once else race(recipe, "ours", setting)
+            rivals = options.against or settings_for(CASES[name], on_gpu)
+            for setting, ours, rival in compared(recipe, rivals, options.together):
                 cells = row(ours, rival)
                 print(f"| {name}, {ours['precision']} | `{setting}` | {cells} |", flush=True)
 
@@ -140,7 +158,8 @@ def row(ours, rival):
     def both(name, style, unit=""):
         return f"{ours[name]:{style}} / {rival[name]:{style}}{unit}"
 
-    cells = [both("step_ms", ",.1f"), f"{rival['step_ms'] / ours['step_ms']:.2f}x", both("seconds", ".0f", " s")]
+    whole = both("seconds", ".0f", " s") if "seconds" in ours else ""
+    cells = [both("step_ms", ",.1f"), f"{rival['step_ms'] / ours['step_ms']:.2f}x", whole]
     return " | ".join([*cells, both("peak_gib", ".1f", " GiB"), f"{rival['loss'] - ours['loss']:+.3f}"])
 
 

@@ -70,7 +70,9 @@ def test_the_step_is_done_again_with_the_same_gradient(tmp_path, tiny, monkeypat
     plain, first, expected = fit(tmp_path, stage)
     card = Card(monkeypatch)
     at_step(
-        monkeypatch, 1, lambda loop: (setattr(card, "room", 260), loop.engine.replay.graphs.clear() if replayed else 0)
+        monkeypatch,
+        1,
+        lambda loop: (setattr(card, "room", 260), loop.engine.replay.graphs.by_shape.clear() if replayed else 0),
     )
     monkeypatch.setattr(graphs, "STEPS_TO_REPAY_GRAPHS", 0 if replayed else 200)
     with simulating("h100"):

@@ -56,7 +56,7 @@ def test_replayed_steps_equal_plain_ones(tmp_path, tiny, gpu, capsys, kind, fami
 def test_a_graph_that_fails_is_reported_and_changes_nothing(tmp_path, tiny, gpu, monkeypatch, capsys, fault):
     stage = stage_of("sft", tiny("gpt2"), "instructions")
     plain, first, _ = fit(tmp_path, stage)
-    outputs = PackedModel.training_outputs
+    outputs, record = PackedModel.training_outputs, TapeRecorder.record
 
     def refuse(*_):
         raise RuntimeError("operation not permitted when stream is capturing")
@@ -72,7 +72,7 @@ def test_a_graph_that_fails_is_reported_and_changes_nothing(tmp_path, tiny, gpu,
 
     owner, name, faulty = {
         "raises": (TapeRecorder, "record", refuse),
-        "does nothing": (TapeRecorder, "record", lambda *_: lambda: None),
+        "does nothing": (TapeRecorder, "record", lambda *both: record(*both) and (lambda: None)),
         "reads back": (PackedModel, "training_outputs", reading),
         "keeps its batch": (PackedModel, "training_outputs", keeping),
     }[fault]
@@ -83,13 +83,28 @@ def test_a_graph_that_fails_is_reported_and_changes_nothing(tmp_path, tiny, gpu,
     assert_same_update(first, trained_weights(replayed), trained_weights(plain))
 
 
+@pytest.mark.parametrize("faulty", [False, True])
+def test_the_reference_is_replayed_unless_its_graphs_are_wrong(tmp_path, tiny, gpu, monkeypatch, faulty):
+    def noting(recorder, work):
+        replay, scoring = record(recorder, work), not torch.is_grad_enabled()
+        return lambda: (replays.append(scoring), None if scoring and faulty else replay())
+
+    stage, record, replays = stage_of("dpo", tiny("mistral"), "preferences"), TapeRecorder.record, []
+    *_, expected = fit(tmp_path, stage)
+    monkeypatch.setattr(TapeRecorder, "record", noting)
+    with gpu():
+        *_, losses = fit(tmp_path, stage)
+    assert losses == pytest.approx(expected, abs=1e-5)
+    assert (sum(replays) <= 4) == faulty  # so many are trials
+
+
 def test_a_later_capture_that_fails_costs_nothing(tmp_path, tiny, gpu, monkeypatch, capsys):
     def refuse(recorder, work):
         record(recorder, work)
         raise RuntimeError("operation failed due to a previous error during capture")
 
     def from_now_on(loop):
-        loop.engine.replay.graphs.clear()
+        loop.engine.replay.graphs.by_shape.clear()
         monkeypatch.setattr(TapeRecorder, "record", refuse)
 
     stage, record = stage_of("sft", tiny("gpt2"), "instructions"), TapeRecorder.record

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -37,6 +37,10 @@ class Engine(ABC):
     def active(self) -> AbstractContextManager[Any]:
         """Around forward and backward passes. Outside it the model is a plain one."""
         return patch_attrs(self.patches)
+
+    def scoring(self) -> AbstractContextManager[Any]:
+        """Around a long run of calls to `completion_log_probs`."""
+        return nullcontext()
 
     def size(self, example: Example) -> int:
         """What it takes of the budget."""

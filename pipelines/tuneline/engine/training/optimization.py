@@ -36,6 +36,7 @@ class Optimization:
         else:
             self.wrapped, self.optimizer = self.accelerator.prepare(self.model, optimizer)
         self.scheduler = trainer.create_scheduler(total_steps, self.optimizer)
+        self.weights = list(self.model.parameters())  # finding them takes as long as a small model's step on a GPU
 
     def backward(self, loss: Tensor, last: bool) -> None:
         """DeepSpeed steps by itself after the `last` micro-batch. FSDP reduces after each, to keep only shards."""
@@ -65,7 +66,7 @@ class Optimization:
         limit = self.arguments.max_grad_norm
         if limit and not launch.is_sharded() and clips_while_stepping(self.optimizer.optimizer):
             return clip_in_next_step(self.optimizer.optimizer, limit)
-        return self.accelerator.clip_grad_norm_(self.model.parameters(), limit or math.inf)
+        return self.accelerator.clip_grad_norm_(self.weights, limit or math.inf)
 
     def weights_are_finite(self) -> bool:
         weights = [weight.detach() for weight in self._trained().values()]

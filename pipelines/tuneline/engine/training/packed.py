@@ -1,7 +1,7 @@
 """The packed engine, fitted to its device before the first step: a token budget, compiled blocks and CUDA graphs."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -29,6 +29,7 @@ class PackedEngine(Engine):
     name = "packed"
     rounding: Rounding | None = None
     replay: graphs.Replay | None = None
+    scoring_graphs: graphs.Graphs | None = None
 
     def __init__(
         self, packed: PackedModel, objective: Objective, arguments: Callable[..., Any], precision: str
@@ -51,9 +52,19 @@ class PackedEngine(Engine):
         return self._sums(self.packed.called_through(wrapped), self._pack(examples), examples)
 
     def completion_log_probs(self, wrapped: Any, examples: Sequence[Example]) -> Tensor:
-        batch = self._pack(examples)
-        sums = batch.targets.sum_by_completion(self.packed.called_through(wrapped).log_probs(batch))
-        return sums[: sum(len(example.branches()) for example in examples)]
+        score = self.scoring_graphs or partial(_completion_log_probs, self.packed.called_through(wrapped))
+        return score(self._pack(examples))[: sum(len(example.branches()) for example in examples)]
+
+    @contextmanager
+    def scoring(self) -> Iterator[None]:
+        if self.first_step:
+            score = partial(_completion_log_probs, self.packed)
+            with self.active(), suppress(RuntimeError):  # if graphs fail here, `start` will meet that too, and say so
+                self.scoring_graphs = graphs.scoring_graphs(score, self._trial_batches())
+        try:
+            yield
+        finally:
+            self.scoring_graphs = None
 
     def accumulate(self, wrapped: Any, micro_batch: MicroBatch, backward: Callable[[Tensor], None]) -> Tensor:
         if self.replay is None:
@@ -134,19 +145,22 @@ class PackedEngine(Engine):
         return problem
 
     def _checked_replay(self) -> graphs.Replay:
-        """Two orders of the same examples show whether a graph has kept any of the batch that it was recorded on."""
-        short = sorted(self.first_step, key=self.size)
-        few = [short[at] for at in group_packed(range(len(short)), list(map(self.size, short)), self.budget.tokens)[0]]
-        batches = list(map(self._pack, (self._heaviest_within(self.budget.tokens), few, few[::-1], short[-1:])))
-        replay = graphs.Replay(self.model.train(), partial(self._sums, self.packed), len(self.names))
+        replay, batches = graphs.Replay(self.model.train(), partial(self._sums, self.packed)), self._trial_batches()
         with self.active(), memory.reserved(self.model, None if self.has_stepped else self.trainer.args.optim):
             replay.start(batches)
         return replay
 
+    def _trial_batches(self) -> list[Batch]:
+        """Two orders of the same examples show whether a graph has kept any of the batch that it was recorded on."""
+        short = sorted(self.first_step, key=self.size)
+        few = [short[at] for at in group_packed(range(len(short)), list(map(self.size, short)), self.budget.tokens)[0]]
+        return list(map(self._pack, (self._heaviest_within(self.budget.tokens), few, few[::-1], short[-1:])))
+
     def make_room(self, failed: Sequence[Example]) -> bool:
         """Graphs go first, since their pool is of no use to anything else."""
-        had_graphs, self.replay = self.replay is not None, None
-        if had_graphs and len(failed) == 1:
+        had_graphs, was_scoring = self.replay is not None, self.scoring_graphs is not None
+        self.replay = self.scoring_graphs = None
+        if was_scoring or (had_graphs and len(failed) == 1):
             return True
         lowered = super().make_room(failed)
         self.device.release_memory()
@@ -169,3 +183,7 @@ class PackedEngine(Engine):
         """For trials, since the real one is scored only once the budget is known."""
         scores = {REFERENCE: np.zeros(len(example.branches()))}
         return example.with_extras(**scores) if self.objective.needs.reference else example
+
+
+def _completion_log_probs(packed: PackedModel, batch: Batch) -> Tensor:
+    return batch.targets.sum_by_completion(packed.log_probs(batch))

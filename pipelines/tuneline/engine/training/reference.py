@@ -1,10 +1,11 @@
 """The reference: the model as it is before the first step. It is scored once, so no second model stays in memory."""
 
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
-import numpy as np
 import torch
+from torch import Tensor
 
 from tuneline.console import progress
 from tuneline.data.example import Example
@@ -21,23 +22,24 @@ def score_reference(engine: Engine, wrapped: Any, source: StepSource, precision:
 
     The policy's first scores then equal these to the last bit, in any precision.
     """
-    scores: dict[int, list[float]] = {}
+    parts: list[Tensor] = []  # left on the device, so that a GPU is not waited for
+    owners: list[tuple[int | None, int]] = []  # each example's index, if this score is to be kept, and its completions
     met: set[int] = set()
     first_epoch = min(source.total, source.steps_per_epoch)
 
     def score(part: MicroBatch, _: bool) -> None:
         if engine.is_independent and met.issuperset(part.indices):
             return
-        ends = np.cumsum([len(example.branches()) for example in part.examples])
-        by_example = engine.completion_log_probs(wrapped, part.examples).cpu().tensor_split(ends[:-1].tolist())
-        if part.scale:
-            scores.update({i: own.tolist() for i, own in zip(part.indices, by_example, strict=True) if i not in met})
+        parts.append(engine.completion_log_probs(wrapped, part.examples))
+        for index, example in zip(part.indices, part.examples, strict=True):
+            owners.append((index if part.scale and index not in met else None, len(example.branches())))
 
     wrapped.train()  # 8-bit layers can compute otherwise in eval mode
     with (
         torch.no_grad(),
         gathered_head(engine.model),
         current_device().autocast(precision),
+        engine.scoring(),
         progress("scoring the reference", first_epoch) as advance,
     ):
         for number in range(source.total):
@@ -46,7 +48,9 @@ def score_reference(engine: Engine, wrapped: Any, source: StepSource, precision:
                 engine.run_step(step, score)
             met.update(step)
             advance(number < first_epoch)
-    return [item for part in processes.gather(scores) for item in part.items()]
+    values = iter(torch.cat(parts).tolist() if parts else ())
+    scores = {index: list(islice(values, completions)) for index, completions in owners}
+    return [(index, own) for part in processes.gather(scores) for index, own in part.items() if index is not None]
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,6 @@ import sys
 import tempfile
 import time
 from contextlib import contextmanager
-from dataclasses import replace
-from itertools import count
 from pathlib import Path
 from unittest.mock import patch
 
@@ -59,7 +57,7 @@ class Clock(transformers.TrainerCallback):
 def ours(stage, clock, folder):
     from tuneline.engine.training import graphs, train
     from tuneline.engine.training.checkpoints import Checkpoints
-    from tuneline.engine.training.loop import Validation
+    from tuneline.engine.training.loop import Loop
 
     def timed_reference(*arguments, score=train.score_reference):
         clock.end_turn()
@@ -68,20 +66,21 @@ def ours(stage, clock, folder):
         clock.extra = clock.now() - started
         return scores
 
-    def tick():
-        clock.step_ended(next(steps), training.source.total)
-        return {}
+    def timed_step(loop, step, train_step=Loop.train_step):
+        update = train_step(loop, step)
+        clock.step_ended(loop.done + 1, loop.source.total)
+        return update
 
-    steps = count(1)
     training = stage.training(stage.scorer(stage.starting_model()), Checkpoints(folder), folder / "events.jsonl")
     with (
         patch.object(graphs, "STEPS_TO_REPAY_GRAPHS", 0),
         patch.object(train, "score_reference", timed_reference),
+        patch.object(Loop, "train_step", timed_step),
         patch.object(
             CudaRecorder, "record", clock.stopping()(CudaRecorder.record)
-        ),  # once for a size, however long the run
+        ),  # once a size, however long the run
     ):
-        return replace(training, validation=Validation(1, tick)).run().report["history"]
+        return training.run().report["history"]
 
 
 def turns_as_rows(stage, trl_rows, arguments):
@@ -123,7 +122,7 @@ def stock(stage, clock, folder, setting):
             args=config(max_length=None, model_init_kwargs=options, remove_unused_columns=False, **arguments),
             train_dataset=rows,
             processing_class=tokenizer,
-            peft_config=spec.lora and peft.LoraConfig(task_type="CAUSAL_LM", **spec.lora.given()),
+            peft_config=spec.lora and peft.LoraConfig(task_type="CAUSAL_LM", **spec.lora.model_dump()),
         )
     else:
         arguments.pop("pad_to_multiple_of", None)

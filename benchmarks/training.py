@@ -65,7 +65,7 @@ def write_recipe(case, options, folder):
     if case.data == "reasoning":
         data = {"source": write_reasoning(data, (steps + 10) * case.batch, folder)}
     # One epoch at most, so that length grouping meets its long batches as well as its short ones.
-    data = data | {"limit": steps * case.batch, "eval_limit": 8}
+    data = data | {"limit": steps * case.batch, "eval_limit": 8, "validation_limit": 0}
     train = {
         "per_device_train_batch_size": case.batch,
         "max_steps": steps,
@@ -73,6 +73,7 @@ def write_recipe(case, options, folder):
         "logging_steps": steps // 2,
     }
     stage = {"kind": case.kind, "model": str(folder / "weights"), "data": data, "max_length": case.max_length}
+    stage |= {"loss_type": "sigmoid"} if case.kind == "dpo" else {}  # TRL's default
     stage |= {"train": train, "engine": "packed", "precision": options.precision} | case.stage
     (folder / "recipe.yaml").write_text(json.dumps({"stages": {"timed": stage}}))
     tuneline.plan(folder / "recipe.yaml")  # tokenizes, so that no contender pays for it

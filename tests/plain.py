@@ -60,7 +60,8 @@ def _dpo_loss(model, start, examples):
 
     with torch.no_grad():
         reference = margins(start)
-    return -logsigmoid(0.1 * (margins(model) - reference)).mean()
+    chosen = torch.cat([completion_log_probs(model, example)[0] for example in examples])
+    return -logsigmoid(0.1 * (margins(model) - reference)).mean() - chosen.mean()
 
 
 def train_plainly(training):

@@ -256,6 +256,7 @@ def every_kind(tiny, dropout, **train):
 
     def stage(kind, model, source, **settings):
         data = {"source": f"sample:{source}", "limit": 21, "eval_limit": 5}
+        data |= {"validation_limit": 5} if "eval_steps" in train else {}
         return quick(kind, model, data, -1, train={"num_train_epochs": 2} | train, **settings)
 
     return {
@@ -263,6 +264,6 @@ def every_kind(tiny, dropout, **train):
         "classification": stage("classification", "stage:mlm", "reviews", class_weights="balanced"),
         "tagging": stage("tagging", "stage:mlm", "entities"),
         "translation": stage("translation", fresh, "eng-spa"),
-        "sft": stage("sft", gpt2, "instructions", lora={"r": 2, "lora_dropout": dropout}),
-        "dpo": stage("dpo", "stage:sft", "preferences", lora={"r": 2}),
+        "sft": stage("sft", gpt2, "instructions", lora={"r": 2, "lora_alpha": 4, "lora_dropout": dropout}),
+        "dpo": stage("dpo", "stage:sft", "preferences", lora={"r": 2, "lora_alpha": 4}),
     }

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from tuneline.inference.predict import predict
     from tuneline.publish.push import push
     from tuneline.recipe.bundled import recipes
+    from tuneline.runner.compare import compare
     from tuneline.runner.doctor import doctor
     from tuneline.runner.evaluate import evaluate
     from tuneline.runner.plan import plan
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 __all__ = [
     "UserError",
     "chat",
+    "compare",
     "doctor",
     "embed",
     "evaluate",
@@ -40,7 +42,7 @@ prepare_torch()
 
 # Imported on first use, because torch alone takes longer than `tuneline --help` may.
 _HOMES = {
-    **{name: f"runner.{name}" for name in ("run", "plan", "reproduce", "evaluate", "doctor")},
+    **{name: f"runner.{name}" for name in ("run", "plan", "reproduce", "compare", "evaluate", "doctor")},
     **{name: f"inference.{name}" for name in ("predict", "embed", "generate", "chat", "inspect")},
     "push": "publish.push",
     "recipes": "recipe.bundled",

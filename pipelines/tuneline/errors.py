@@ -33,6 +33,10 @@ def blame(subject: str, *causes: type[Exception]) -> Iterator[None]:
         raise UserError(f"{subject}: {error}") from error
 
 
+class Diverged(UserError):
+    """Training gave numbers that are not finite."""
+
+
 class Interrupted(KeyboardInterrupt):
     """A signal stopped training, after a checkpoint was saved."""
 

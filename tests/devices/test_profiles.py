@@ -14,11 +14,19 @@ from tuneline.engine.training.packed import PackedEngine
 from tuneline.recipe import documents
 
 PRECISIONS = dict.fromkeys(PROFILES, "bf16") | {"t4": "fp16", "apple": "fp32"}
-LORA = {"r": 2, "target_modules": "all-linear"}
+LORA = {"r": 2, "lora_alpha": 4, "target_modules": "all-linear"}
 
 
 def all_stages(tiny):
-    stages = every_kind(tiny, dropout=0.0, **SGD, num_train_epochs=1, per_device_train_batch_size=8)
+    stages = every_kind(
+        tiny,
+        dropout=0.0,
+        **SGD,
+        num_train_epochs=1,
+        per_device_train_batch_size=8,
+        eval_steps=2,
+        load_best_model_at_end=False,
+    )
     stages["clm"] = stages["sft"] | {"kind": "clm", "lora": None, "data": stages["mlm"]["data"]}
     return stages | {"merge": {"kind": "merge", "model": "stage:dpo"}}
 

@@ -24,6 +24,7 @@ def text_rows(kind):
 def trl_trainer(tmp_path, kind, model, lora=None, accumulation=1, **settings):
     """TRL tokenizes the texts itself, shuffles them itself and loads its own reference."""
     kind, config = (trl.SFTTrainer, trl.SFTConfig) if kind == "sft" else (trl.DPOTrainer, trl.DPOConfig)
+    settings = ({"loss_type": ["sigmoid", "sft"]} if config is trl.DPOConfig else {}) | settings
     arguments = config(
         str(tmp_path / "trl"),
         max_steps=2,
@@ -62,13 +63,22 @@ def test_packed_equals_trl(tmp_path, tiny, family, kind, lora, accumulation):
         kind, tiny(family), both_sides(tmp_path, text_rows(kind)), engine="packed", lora=lora, train=train, **split
     )
     model, first, losses = fit(tmp_path, stage)
-    expected, expected_losses = train_with_trl(tmp_path, kind, tiny(family), lora, accumulation)
+    # TRL's own `sft` term changes with the split.
+    expected, expected_losses = train_with_trl(tmp_path, kind, tiny(family), lora, 1 if kind == "dpo" else accumulation)
     assert losses == pytest.approx(expected_losses, abs=1e-4)
     assert_same_update(first, trained_weights(model), expected)
 
 
 @pytest.mark.parametrize("engine", ["packed", "trl"])
-@pytest.mark.parametrize(("kind", "settings"), [("sft", {}), ("dpo", {}), ("dpo", {"loss_type": "ipo", "beta": 0.5})])
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("sft", {}),
+        ("dpo", {}),
+        ("dpo", {"loss_type": ["ipo", "sft"], "loss_weights": [0.3, 2], "beta": 0.5}),
+        ("dpo", {"loss_type": "sigmoid"}),
+    ],
+)
 def test_both_engines_equal_trl_with_checkpointing(tmp_path, tiny, engine, kind, settings):
     train = SGD | {"activation_checkpointing": True, "per_device_train_batch_size": 1, "gradient_accumulation_steps": 4}
     stage = quick(kind, tiny("llama"), both_sides(tmp_path, text_rows(kind)), engine=engine, train=train, **settings)

@@ -15,8 +15,9 @@ from support import SGD, at_step, both_sides, fit, quick, trained_weights, train
 from tuneline.data.example import Example, Node
 from tuneline.engine.generation.generator import Generator
 from tuneline.engine.generation.sampling import Request, SamplingParams
-from tuneline.engine.training.loop import Validation
+from tuneline.engine.training.validation import Validation
 from tuneline.errors import Interrupted
+from tuneline.evaluation.intervals import means
 from tuneline.objectives.dpo import Preference
 
 
@@ -50,7 +51,7 @@ def test_stopping_to_score_changes_nothing_and_resumes(tmp_path, tiny, engine):
     def scoring(training):
         def score():
             Generator(training.scorer.model, "fp32").generate_batch([Request([5, 6])], SamplingParams(3, 1.0))
-            return {"loss": -float(training.scorer.log_probs([Example.path([5, 6, 7], [0, 1, 1])])[0].mean())}
+            return means(loss=-training.scorer.log_probs([Example.path([5, 6, 7], [0, 1, 1])])[0])
 
         return replace(training, validation=Validation(2, score))
 

@@ -56,7 +56,8 @@ def test_the_loss_on_texts_is_the_mean_over_predicted_tokens(tmp_path, tiny, eng
 @pytest.mark.parametrize("engine", ["packed", "trl"])
 def test_dpo_starts_at_ln_2_whatever_the_dropout(tmp_path, tiny, engine, precision):
     for model in (tiny("gpt2", resid_pdrop=0.3, attn_pdrop=0.3), tiny("llama", attention_dropout=0.3)):
-        *_, losses = fit(tmp_path, quick("dpo", model, "sample:preferences", 1, engine=engine, precision=precision))
+        stage = quick("dpo", model, "sample:preferences", 1, engine=engine, precision=precision, loss_type="sigmoid")
+        *_, losses = fit(tmp_path, stage)
         assert losses == pytest.approx([math.log(2)], abs=1e-5)
 
 

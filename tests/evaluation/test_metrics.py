@@ -7,12 +7,12 @@ from scipy import stats
 from sklearn import metrics
 
 from tuneline.evaluation.baselines import unigram_log_probs
-from tuneline.evaluation.classes import class_scores
+from tuneline.evaluation.classes import class_report, class_scores
 from tuneline.evaluation.entities import entity_f1
 from tuneline.evaluation.intervals import means
 from tuneline.evaluation.tokens import token_loss
 from tuneline.evaluation.translations import translation_scores
-from tuneline.evaluation.verdicts import verdict
+from tuneline.evaluation.verdicts import judged
 
 
 def assert_as_scipy(interval, samples, statistic):
@@ -29,9 +29,8 @@ def test_a_paired_change_has_scipys_interval_and_is_far_narrower_than_either_sco
     assert_as_scipy(scores.intervals()["gain"], (after,), np.mean)
     change = scores.intervals(since=means(gain=before))["gain"]
     assert_as_scipy(change, (before, after), lambda first, second: second.mean() - first.mean())
-    stage = {"data": {"eval": {"kept": 300}}, "scored_rows": means(stop_rate=[1, 1]).rows}
-    assert (verdict("gain", change, stage), verdict("loss", change, stage)) == ("better", "worse")
-    assert verdict("gain", [-0.1, 0.2], stage) == verdict("stop_rate", change, stage) == "within noise"
+    assert (judged("gain", change, 300), judged("loss", change, 300)) == ("better", "worse")
+    assert judged("gain", [-0.1, 0.2], 300) == judged("gain", change, 2) == "within noise"
 
 
 def test_intervals_cover_the_truth_about_95_times_in_100():
@@ -50,7 +49,7 @@ def test_class_metrics_equal_scikit_learns():
     random = np.random.default_rng(2)
     true = random.choice(3, 200, p=[0.6, 0.3, 0.1])
     predicted = np.where(random.random(200) < 0.7, true, random.integers(3, size=200))
-    scores = class_scores(predicted, true, ["a", "b", "c", "never"])
+    scores = class_scores(predicted, true, 4) | class_report(predicted, true, ["a", "b", "c", "never"])
 
     def macro_f1(true, predicted):
         return np.mean(

@@ -41,7 +41,10 @@ def test_a_model_finds_the_columns_that_it_was_trained_on(tmp_path, tiny):
     run = tuneline.run(write_recipe(tmp_path, only=quick("classification", tiny("bert"), data)), tmp_path / "run")
     for file in (own, usual):
         assert [row["text"] for row in tuneline.predict(run.model("only"), input=file)] == TEXTS[:8]
-        assert tuneline.evaluate(run.model("only"), "classification", file) == run.metrics["only"]["after"]
+        assert (
+            tuneline.evaluate(run.model("only"), "classification", file, include_trained=True)
+            == run.metrics["only"]["after"]
+        )
     assert next(tuneline.predict(run.model("only"), input=own, column="text"))["text"] == "a title"
     with pytest.raises(UserError, match="there is no column 'Bdy'"):
         tuneline.evaluate(run.model("only"), "classification", own, ["data.columns.text=Bdy"])

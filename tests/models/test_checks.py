@@ -125,6 +125,7 @@ def test_a_hybrid_is_packed_but_decodes_through_generate(tmp_path):
 def test_the_routers_loss_is_trls(tmp_path, kind):
     save_twin("mixtral", tmp_path / "base")
     stage = chain(tmp_path, tmp_path / "base")[kind] | {"model": str(tmp_path / "base")}
+    stage |= {"loss_type": "sigmoid"} if kind == "dpo" else {}
     (ours, first, losses), (theirs, _, expected) = (fit(tmp_path, stage | {"engine": e}) for e in ("packed", "trl"))
     assert losses == pytest.approx(expected, abs=1e-5) and losses[0] != pytest.approx(np.log(2), abs=1e-4)
     assert_same_update(first, *(dict(model.cpu().named_parameters()) for model in (ours, theirs)))

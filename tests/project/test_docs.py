@@ -105,7 +105,7 @@ def test_the_example_of_a_new_kind_runs_from_its_own_file_and_the_schema(tmp_pat
         import json, tuneline
         shown = [tuneline.plan("recipe.yaml", overrides=sets) for sets in ([], ["title.cue=' Title:'"])]
         run = tuneline.run("recipe.yaml", overrides=["title.data.eval_source=news.jsonl"])
-        scores = tuneline.evaluate(run.model("title"), "headline", "news.jsonl")
+        scores = tuneline.evaluate(run.model("title"), "headline", "news.jsonl", include_trained=True)
         print(json.dumps([[plan["stages"]["title"]["example"] for plan in shown], run.metrics["title"], scores]))
     """
     examples, metrics, scores = json.loads(subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path))

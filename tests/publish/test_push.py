@@ -42,7 +42,7 @@ def test_one_private_commit_holds_the_allowed_files_and_no_local_path(tmp_path, 
     assert tuneline.push(stage, "me/model") == f"{hub.url}/me/model"
     repo = hub.repos["me/model"]
     assert (repo.private, repo.commits) == (True, 1)
-    assert repo.files.keys() == {path.name for path in tour.model("classify").iterdir()}
+    assert repo.files.keys() == {path.name for path in tour.model("classify").iterdir()} - {"trained_rows.npy"}
     assert not [name for name, data in repo.files.items() if str(tour.folder.parent).encode() in data]
     assert b'MODEL = "me/model"' in repo.files["README.md"]
 

@@ -80,7 +80,7 @@ def test_an_override_reaches_one_stage_even_through_a_shared_anchor(tmp_path):
         ("sft.quantization=4bit", "add `lora`"),
         ("sft.train.warmup_ratio=0.1", "warmup_steps"),
         ("sft.train.group_by_length=true", "no padding"),
-        ("dpo.label_smoothing=0.1", "neither the sigmoid nor the IPO loss uses it"),
+        ("dpo.label_smoothing=0.1", "none of these losses uses it"),
         ("dpo.train.label_smoothing_factor=0.1", "would ignore"),
         ("sft.train.output_dir=/somewhere", "use `--out`"),
         ("sft.train.push_to_hub=true", "tuneline push"),
@@ -138,6 +138,8 @@ def test_fields_have_the_names_and_defaults_of_the_librarys(section, library):
         for field in dataclasses.fields(library)
     }
     ours = {"torch_compile", "seed", "logging_steps", "save_steps", "save_total_limit"}  # chosen by the engine
+    ours |= {"r", "lora_alpha", "target_modules", "load_best_model_at_end"}
+    theirs["early_stopping_patience"] = None  # of transformers' EarlyStoppingCallback
     for name, field in section.model_fields.items():
         default = theirs[name].value if isinstance(theirs[name], enum.Enum) else theirs[name]
         assert name in ours or field.default == default, name

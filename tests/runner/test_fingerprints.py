@@ -41,14 +41,14 @@ def action(recipe, out, *overrides):
 
 def test_a_new_default_is_a_change_and_an_old_lock_keeps_its_own_values(tmp_path, recipe, new_default):
     first = tuneline.run(recipe, tmp_path / "run")
-    assert action(recipe, first.folder, "only.train.weight_decay=0", "only.lora.r=8")[0] == "reuse"
+    assert action(recipe, first.folder, "only.train.weight_decay=0", "only.lora.r=16")[0] == "reuse"
     assert action(recipe, first.folder, "only.lora=null") == ("run", "lora was removed")
     lock = documents.read(first.folder / "recipe.lock.yaml")
-    del lock["recipe"]["stages"]["only"]["lora"]["target_modules"]  # 0.2.0 wrote no nulls
+    del lock["recipe"]["stages"]["only"]["lora"]["layers_to_transform"]  # 0.2.0 wrote no nulls
     (tmp_path / "old.yaml").write_text(documents.dump(lock))
 
-    new_default(sections.Lora, "target_modules", "all-linear")
-    assert action(recipe, first.folder) == ("run", "lora.target_modules changed from the default to all-linear")
+    new_default(sections.Lora, "layers_to_transform", [0])
+    assert "lora.layers_to_transform changed from the default to [0]" in action(recipe, first.folder)[1]
     assert tuneline.run(recipe, tmp_path / "new").metrics["only"]["after"] != first.metrics["only"]["after"]
     assert tuneline.reproduce(tmp_path / "old.yaml", tmp_path / "again").agrees
 

@@ -10,8 +10,31 @@ import torch
 
 import tuneline
 from engine.test_equivalence import text_rows, train_with_trl
-from support import ROOT, SGD, assert_same_update, both_sides, cli, every_kind, quick, saved_weights, write_recipe
+from support import (
+    ROOT,
+    SGD,
+    assert_same_update,
+    both_sides,
+    cli,
+    every_kind,
+    quick,
+    saved_weights,
+    write_recipe,
+    write_rows,
+)
 from tuneline.recipe.bundled import bundled
+
+
+def getting_worse(tmp_path, tiny):
+    """Each step takes it further from its validation rows."""
+    rows = {"source": [" z" * 20] * 16, "validation_source": [" the" * 9] * 8, "eval_source": [" a"] * 2}
+    data = {
+        key: write_rows(
+            tmp_path / f"{key}.jsonl", [{"prompt": f"{n}", "completion": text} for n, text in enumerate(texts)]
+        )
+        for key, texts in rows.items()
+    }
+    return quick("sft", tiny("gpt2"), data, 3, train=SGD | {"eval_steps": 1})
 
 
 @pytest.mark.slow
@@ -21,6 +44,7 @@ def test_two_processes_equal_one_in_every_kind_of_stage(tmp_path, tiny):
     stages["sft"]["micro_batch_tokens"] = 80
     stages["trl"]["data"] = stages["dpo"]["data"] | {"limit": 23}  # whose last step is not shared evenly
     stages["merge"] = {"kind": "merge", "model": "stage:dpo"}
+    stages["swept"] = getting_worse(tmp_path, tiny) | {"sweep": {"train.learning_rate": [0.3, 0.1]}}
     cli("run", write_recipe(tmp_path, **stages), "--out", tmp_path / "two", processes=2)
     two = tuneline.run(tmp_path / "recipe.yaml", tmp_path / "two")
     result = tuneline.reproduce(two.folder / "recipe.lock.yaml", tmp_path / "one")
@@ -74,6 +98,8 @@ def assert_equals_one_process(recipe, folder):
         for key in ("loss", "grad_norm"):
             histories = ([entry[key] for entry in each["history"]] for each in (ours, expected))
             assert next(histories) == pytest.approx(next(histories), rel=3 * tolerance, abs=1e-5), (name, key)
+        for mine, theirs in zip(ours["validation"], expected["validation"], strict=True):
+            assert mine["loss"] == pytest.approx(theirs["loss"], rel=tolerance), name
         for moment in ("before", "after"):
             assert ours[moment].get("loss", 0) == pytest.approx(expected[moment].get("loss", 0), rel=tolerance), name
         if tolerance < 1e-3:
@@ -90,7 +116,7 @@ def in_steps_of_eight(stages):
 
 @pytest.mark.slow
 def test_fsdp2_equals_one_process_in_every_kind_of_stage_and_resumes(tmp_path, tiny):
-    stages = every_kind(tiny, dropout=0.0, **SGD | {"max_grad_norm": 1.0}, num_train_epochs=1)
+    stages = every_kind(tiny, dropout=0.0, **SGD | {"max_grad_norm": 1.0}, num_train_epochs=1, eval_steps=2)
     sft, half, adam = (
         stages["sft"],
         tiny("llama", dtype=torch.bfloat16),
@@ -100,6 +126,7 @@ def test_fsdp2_equals_one_process_in_every_kind_of_stage_and_resumes(tmp_path, t
         "merge": {"kind": "merge", "model": "stage:dpo"},
         "clm": sft | {"kind": "clm", "lora": None, "data": stages["mlm"]["data"], "train": sft["train"] | adam},
         "bert": stages["mlm"] | {"model": tiny("bert"), "micro_batch_tokens": 60},
+        "worse": getting_worse(tmp_path, tiny),
         "t5": stages["translation"] | {"model": tiny("t5")},
         "trl": stages["dpo"] | {"engine": "trl"},
         "half": stages["dpo"] | {"model": half, "lora": None, "precision": "bf16", "micro_batch_tokens": 150},
@@ -110,6 +137,7 @@ def test_fsdp2_equals_one_process_in_every_kind_of_stage_and_resumes(tmp_path, t
     on_two_ranks("fsdp", recipe, tmp_path / "two", 1)
     two = assert_equals_one_process(recipe, tmp_path / "two")
     assert {metrics["resumed_from_step"] for name, metrics in two.metrics.items() if name != "merge"} == {1}
+    assert (two.metrics["worse"]["best_step"], two.metrics["worse"]["steps"]) == (1, 3)
     assert two.metrics["half"]["history"][0]["rewards/margins"] == 0  # the reference went through the same shards
 
 
@@ -128,7 +156,7 @@ def test_zero3_equals_one_process_in_every_kind_of_stage_and_resumes(tmp_path, t
 
 @pytest.mark.slow
 def test_two_gpus_replay_graphs_and_one_of_them_survives_running_out_of_memory(tmp_path, tiny):
-    stages = every_kind(tiny, dropout=0.0, **SGD, ddp_bucket_cap_mb=1)
+    stages = every_kind(tiny, dropout=0.0, **SGD, ddp_bucket_cap_mb=1, eval_steps=2)
     recipe = write_recipe(tmp_path, **in_steps_of_eight({name: stages[name] for name in ("mlm", "sft", "dpo")}))
     said = on_two_ranks("two_gpus", recipe, tmp_path / "two")
     assert "could not be used" not in said

@@ -96,7 +96,7 @@ def wait_for_step(stage, step, running):
 
 @pytest.mark.slow
 def test_kills_at_random_moments_in_every_kind_of_stage(tmp_path, tiny):
-    stages = every_kind(tiny, dropout=0.1, save_steps=1, num_train_epochs=4)
+    stages = every_kind(tiny, dropout=0.1, save_steps=1, eval_steps=5, num_train_epochs=4)
     recipe, draw, kills = write_recipe(tmp_path, **stages), random.Random(0), 0
     each = -(-int(os.environ.get("TUNELINE_KILLS", "12")) // len(stages))
     forks = multiprocessing.get_context("forkserver")  # so that each restart need not import torch again
@@ -125,7 +125,9 @@ def test_kills_at_random_moments_in_every_kind_of_stage(tmp_path, tiny):
 
 @pytest.mark.slow
 def test_two_processes_survive_a_kill_and_a_ctrl_c(tmp_path, tiny):
-    stages = every_kind(tiny, dropout=0.1, save_steps=2, num_train_epochs=5, per_device_train_batch_size=2)
+    stages = every_kind(
+        tiny, dropout=0.1, save_steps=2, eval_steps=7, num_train_epochs=5, per_device_train_batch_size=2
+    )
     recipe = write_recipe(tmp_path, **{name: stages[name] for name in ("mlm", "sft", "dpo")})
     for name, stop in (("mlm", signal.SIGKILL), ("dpo", signal.SIGINT)):
         launcher = psutil.Popen(

@@ -39,8 +39,10 @@ def test_every_stage_writes_the_promised_metrics(tour):
         assert metrics["before"].keys() == metrics["after"].keys() == metrics["intervals"].keys()
         assert all(side["rows"] == side["kept"] + sum(side["dropped"].values()) for side in metrics["data"].values())
         files = sorted(path.name for path in (tour.folder / name).iterdir())
-        assert files == ["events.jsonl"] * bool(metrics["history"]) + ["metrics.json", "model", "stage.json"]
-        if metrics["after"]:
+        assert files == sorted(
+            ["metrics.json", "model", "stage.json"] + ["events.jsonl", "resamples.json"] * bool(metrics["history"])
+        )
+        if metrics["history"]:
             assert metrics["engine"] == "packed" and metrics["history"][-1]["step"] == metrics["steps"]
 
 

@@ -116,6 +116,7 @@ class PoolRecorder:
                 self.memory.graph_began_at = None
 
         self.tapes.append(None)
+        replay()  # a capture allocates too
         return replay
 
 

@@ -1,7 +1,6 @@
 """Chains of full and LoRA stages, merged or quantized: what is saved is what was trained, in stock libraries."""
 
 import json
-import math
 import shutil
 
 import peft
@@ -66,9 +65,8 @@ def test_any_chain_loads_in_stock_transformers_with_the_trained_logits(
     for name, expected in zip(run.metrics, [*in_memory, in_memory[1]], strict=False):
         torch.testing.assert_close(stock_logits(run.model(name)), expected, atol=1e-4, rtol=0)
     dpo = run.metrics["dpo"]
-    assert dpo["history"][0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
-    assert (dpo["before"]["loss"], dpo["before"]["preference_accuracy"], dpo["engine"]) == (
-        pytest.approx(math.log(2)),
+    assert dpo["history"][0]["rewards/margins"] == pytest.approx(0, abs=1e-5)
+    assert (dpo["before"]["preference_accuracy"], dpo["engine"]) == (
         0.5,
         engine,
     )
@@ -162,7 +160,7 @@ def test_a_quantized_adapter_keeps_its_loss_when_reloaded_and_merged(tmp_path, t
         scores = tuneline.evaluate(run.model(stage), "sft", _held_out(tmp_path, sft))
         assert scores["loss"] == pytest.approx(after, abs=tolerance)
     assert locate_model(run.model("dpo")).metadata["quantization"] == quantization
-    assert run.metrics["dpo"]["history"][0]["loss"] == pytest.approx(math.log(2), abs=1e-4)
+    assert run.metrics["dpo"]["history"][0]["rewards/margins"] == pytest.approx(0, abs=1e-4)
 
 
 def _held_out(tmp_path, stage):

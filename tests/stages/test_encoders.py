@@ -40,7 +40,7 @@ def test_a_saved_classifier_has_its_labels_and_answers_alike_everywhere(tmp_path
         after["accuracy"]
         == sum(row["label"] == truth["label"] for row, truth in zip(expected, THREE, strict=True)) / 12
     )
-    assert tuneline.evaluate(run.model("c"), "classification", data["source"]) == after
+    assert tuneline.evaluate(run.model("c"), "classification", data["source"], include_trained=True) == after
     assert run.metrics["c"]["baseline"]["metrics"]["accuracy"] == 1
 
 

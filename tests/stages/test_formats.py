@@ -52,7 +52,10 @@ def test_dpo_has_the_format_that_sft_trained(tmp_path, tiny, first, settings, ex
     run = tuneline.run(write_recipe(tmp_path, sft=sft, dpo=dpo), tmp_path / "run")
     assert shown(plan_of(tmp_path, sft=sft, dpo=dpo), "dpo") == expected
     for name, stage in (("sft", sft), ("dpo", dpo)):
-        assert tuneline.evaluate(run.model(name), name, stage["data"]["source"]) == run.metrics[name]["after"]
+        assert (
+            tuneline.evaluate(run.model(name), name, stage["data"]["source"], include_trained=True)
+            == run.metrics[name]["after"]
+        )
 
 
 ASKED = (
@@ -80,7 +83,10 @@ def test_a_system_column_beside_strings_is_in_the_prompt(tmp_path, tiny):
     stage = quick("dpo", tiny("gpt2"), both_sides(tmp_path, rows) | {"columns": {"prompt": "question"}})
     assert shown(plan_of(tmp_path, dpo=stage), "dpo") == "Be brief.\n\nHuman: Rain?\n\nAssistant: Yes.</s>"
     run = tuneline.run(write_recipe(tmp_path, dpo=stage), tmp_path / "run")
-    assert tuneline.evaluate(run.model("dpo"), "dpo", stage["data"]["source"]) == run.metrics["dpo"]["after"]
+    assert (
+        tuneline.evaluate(run.model("dpo"), "dpo", stage["data"]["source"], include_trained=True)
+        == run.metrics["dpo"]["after"]
+    )
 
 
 def test_a_template_from_a_file_or_another_model_counts_by_its_contents(tmp_path, tiny):

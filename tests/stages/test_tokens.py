@@ -34,7 +34,7 @@ def test_new_tokens_go_through_the_whole_chain(tmp_path, tiny, monkeypatch, tied
     stages |= {"merge": {"kind": "merge", "model": "stage:dpo"}} if lora else {}
     run = tuneline.run(write_recipe(tmp_path, **stages), tmp_path / "run")
     assert [run.metrics[name]["engine"] for name in ("sft", "dpo")] == ["packed"] * 2
-    assert run.metrics["dpo"]["history"][0]["loss"] == pytest.approx(0.6931, abs=1e-3)
+    assert run.metrics["dpo"]["history"][0]["rewards/margins"] == pytest.approx(0, abs=1e-3)
     for name in stages:
         assert len(transformers.AutoTokenizer.from_pretrained(run.model(name))) == 703 + (tied and name != "sft")
         assert cards_reply(run.model(name), monkeypatch) == "<stamp> Tea.<|im_end|>"

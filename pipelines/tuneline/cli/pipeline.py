@@ -24,11 +24,14 @@ def run(
     out: Out = None,
     overrides: Overrides = None,
     smoke: Annotated[bool, typer.Option("--smoke", help="Try a few steps of every stage and keep nothing.")] = False,
+    report_to: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="tensorboard, wandb, mlflow or trackio. Repeatable.")
+    ] = None,
     trust_remote_code: Trust = False,
 ) -> None:
     """Run, reuse or resume each stage of a recipe."""
     with show.stopping_politely():
-        show.run(tuneline.run(recipe, out, overrides or (), smoke, trust_remote_code), smoke)
+        show.run(tuneline.run(recipe, out, overrides or (), smoke, trust_remote_code, report_to or ()), smoke)
 
 
 @commands.command()
@@ -54,6 +57,15 @@ def reproduce(
 
 
 @commands.command()
+def compare(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders, or stages' folders.")],
+    json: Json = False,
+) -> None:
+    """Set runs side by side, each against the first."""
+    (show.as_json if json else show.comparison)(tuneline.compare(*runs))
+
+
+@commands.command()
 def recipes(name: Annotated[str | None, typer.Argument(help="The one to print.")] = None) -> None:
     """List the bundled recipes and launch configs, or print one."""
     texts = tuneline.recipes(name)
@@ -69,13 +81,15 @@ def evaluate(
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A stage's setting.")
     ] = None,
     reference: Annotated[str | None, typer.Option(help="For dpo: the model to compare with.")] = None,
+    include_trained: Annotated[
+        bool, typer.Option("--include-trained", help="Also score rows that the model was trained on.")
+    ] = False,
     json: Json = False,
     trust_remote_code: Trust = False,
 ) -> None:
     """Score any model on any data."""
-    (show.as_json if json else show.metrics)(
-        tuneline.evaluate(model, kind, data, overrides or (), reference, trust_remote_code)
-    )
+    scores = tuneline.evaluate(model, kind, data, overrides or (), reference, trust_remote_code, include_trained)
+    show.as_json(scores | vars(scores)) if json else show.evaluation(scores)
 
 
 @commands.command()

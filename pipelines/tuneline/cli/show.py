@@ -17,6 +17,8 @@ from rich.text import Text
 from tuneline.console import is_first_process, printable, say
 from tuneline.errors import Interrupted
 from tuneline.evaluation.verdicts import describe_rows, number, verdict
+from tuneline.recipe.sweep import in_words
+lazy from tuneline.runner.evaluate import Evaluation
 lazy from tuneline.runner.reproduce import Reproduction
 lazy from tuneline.runner.run import Run
 
@@ -49,31 +51,68 @@ def stopping_politely() -> Iterator[None]:
         raise typer.Exit(128 + stop.signal) from None
 
 
-def metrics(values: dict[str, float]) -> None:
-    table(["metric", "value"], [(name, number(value)) for name, value in values.items()])
+def _span(interval: Iterable[float]) -> str:
+    return " to ".join(map(number, interval))
+
+
+def evaluation(scores: Evaluation) -> None:
+    rows = [
+        (name, number(value), _span(scores.intervals[name]), f"{scores.rows[name]:,}") for name, value in scores.items()
+    ]
+    table(["metric", "value", "95% interval", "rows"], rows)
+    line(describe_rows(scores.data), "dim")
+
+
+def comparison(result: dict[str, Any]) -> None:
+    def cell(entry: dict[str, Any] | None, metric: str) -> str:
+        if not entry or metric not in entry["metrics"]:
+            return ""
+        if metric not in entry["verdicts"]:
+            return f"{number(entry['metrics'][metric])} ({_span(entry['intervals'][metric])})"
+        change = _span(entry["change_intervals"][metric])
+        return f"{number(entry['metrics'][metric])} {entry['verdicts'][metric]} (change {change})"
+
+    rows = [
+        [stage, metric, *(cell(entry, metric) for entry in entries)]
+        for stage, entries in result["stages"].items()
+        for metric in dict.fromkeys(metric for entry in filter(None, entries) for metric in entry["metrics"])
+    ]
+    table(["stage", "metric", *result["runs"]], rows)
+    for stage, entries in result["stages"].items():
+        for name, entry in zip(result["runs"], entries, strict=True):
+            if entry and entry["differences"]:
+                line(f"{stage} in {name}: {'; '.join(entry['differences'])}")
+            if entry and "unpaired" in entry:
+                line(f"{stage} in {name} has no verdict, as {entry['unpaired']}")
 
 
 def run(result: Run, smoke: bool) -> None:
     if smoke:
         line(f"Every stage ran, was saved and loaded again: {', '.join(result.metrics)}. Nothing was kept.")
         return
-    rows = []
-    for stage, found in result.metrics.items():
-        rival = found.get("baseline", {"metrics": {}})
-        for name, value in found["after"].items():
-            baseline = f"{number(rival['metrics'][name])} ({rival['name']})" if name in rival["metrics"] else ""
-            change = verdict(name, found["change_intervals"][name], found)
-            rows.append([stage, name, number(found["before"][name]), number(value), change, baseline])
-    if rows:
+    if rows := [[stage, *row] for stage, found in result.metrics.items() for row in _results(found)]:
         width = 6 if any(row[-1] for row in rows) else 5
-        table(["stage", "metric", "before", "after", "change", "baseline"][:width], [row[:width] for row in rows])
+        table(["stage", "metric", "before", "after", "verdict", "baseline"][:width], [row[:width] for row in rows])
     for stage, found in result.metrics.items():
         line(f"{stage}: {result.model(stage)}")
+        if "chosen" in found:
+            line(f"  the best of {len(found['trials'])} trials: {in_words(found['chosen'])}")
         for split, counts in found["data"].items():
             if any(map(counts.get, ("dropped", "truncated", "also_in_train", "unused"))):
                 line(f"  {split}: {describe_rows(counts)}", "dim")
+        for finding in found.get("findings", ()):
+            line(f"  {finding}", "yellow")
     line(f"report: {result.folder / 'report.html'}")
     _answers(result)
+
+
+def _results(stage: dict[str, Any]) -> Iterator[list[str]]:
+    for where, scores in {"": stage, **stage.get("earlier", {})}.items():
+        rival = scores.get("baseline", {"metrics": {}})
+        for name, value in scores["after"].items():
+            baseline = f"{number(rival['metrics'][name])} ({rival['name']})" if name in rival["metrics"] else ""
+            label = f"{name} on {where}'s rows" if where else name
+            yield [label, number(scores["before"][name]), number(value), str(verdict(name, scores)), baseline]
 
 
 def _answers(result: Run) -> None:
@@ -120,6 +159,11 @@ def _facts(stage: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "tokens", lengths.format(**stage["tokens"])
         yield "steps", f"{stage['steps']:,} of {stage['global_batch_size']:,} examples, in {stage['precision']}"
         yield "parameters", f"{stage['trainable_parameters']:,} trained of {stage['parameters']:,}"
+        yield "settings", in_words(stage["settings"])
+        checks = "{rows:,} rows every {eval_steps:,} steps, judged by {metric}"
+        yield "validating", checks.format(**stage["validation"]) if stage["validation"] else "no"
+        for count, trial in enumerate(stage["trials"], 1):
+            yield f"trial {count}", in_words(trial)
     if "memory_bytes" in stage:
         least = f" ({decimal(stage['least_memory_bytes'])} if it must)" if "least_memory_bytes" in stage else ""
         memory, disk = decimal(stage["memory_bytes"]), decimal(stage["disk_bytes"])

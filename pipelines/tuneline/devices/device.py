@@ -51,6 +51,10 @@ class Device:
     def is_cpu(self) -> bool:
         return self.type == "cpu"
 
+    def computes_in(self, precision: str) -> bool:
+        """Natively."""
+        return {"fp32": True, "bf16": self.has_bf16, "fp16": self.has_fp16}[precision]
+
     def resolve_precision(self, precision: str, config: Any = None) -> str:
         """`auto` is what the launcher was asked for, else the fastest that is safe for the model of this `config`."""
         if precision not in ("auto", *DTYPES):

@@ -26,7 +26,7 @@ class ClassMetrics(evaluate.Metric):
         }
 
 
-def class_scores(predicted: np.ndarray, true: np.ndarray, labels: Sequence[str]) -> Scores:
+def class_scores(predicted: np.ndarray, true: np.ndarray, classes: int) -> Scores:
     """Macro-F1 is the mean over the labels that occur among the true or the predicted ones."""
 
     def formula(sums: np.ndarray) -> dict[str, float]:
@@ -34,18 +34,21 @@ def class_scores(predicted: np.ndarray, true: np.ndarray, labels: Sequence[str])
         occurs = claimed_or_true > 0
         return {"accuracy": right.sum() / len(true), "macro_f1": np.mean(2 * right[occurs] / claimed_or_true[occurs])}
 
-    one_hot = sparse.eye_array(len(labels), format="csr")
-    table = sparse.hstack([one_hot[true] * one_hot[predicted], one_hot[true] + one_hot[predicted]])
+    one_hot = sparse.eye_array(classes, format="csr")
+    return bootstrap(sparse.hstack([one_hot[true] * one_hot[predicted], one_hot[true] + one_hot[predicted]]), formula)
+
+
+def class_report(predicted: np.ndarray, true: np.ndarray, labels: Sequence[str]) -> Scores:
+    """The same values as `evaluate` computes them, with the confusion matrix and each class's figures."""
     every = np.arange(len(labels))
     columns = metrics.precision_recall_fscore_support(true, predicted, labels=every, average=None, zero_division=0)
-    names = ("precision", "recall", "f1", "rows")
+    names, claimed = ("precision", "recall", "f1", "rows", "predicted"), np.bincount(predicted, minlength=len(labels))
     details: dict[str, Any] = {
         "labels": list(labels),
         "confusion": metrics.confusion_matrix(true, predicted, labels=every).tolist(),
         "classes": {
-            label: {name: column[at].item() for name, column in zip(names, columns, strict=True)}
+            label: {name: column[at].item() for name, column in zip(names, [*columns, claimed], strict=True)}
             for at, label in enumerate(labels)
         },
     }
-    values = ClassMetrics(keep_in_memory=True).compute(predictions=predicted, references=true)
-    return bootstrap(table, formula) | Scores(values, details=details)
+    return Scores(ClassMetrics(keep_in_memory=True).compute(predictions=predicted, references=true), details=details)

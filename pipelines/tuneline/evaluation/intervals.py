@@ -4,7 +4,7 @@ Every metric is a formula of sums over the test rows, so a resample of the rows 
 The resamples depend only on the number of rows, which pairs any two scorings of the same rows.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,13 +24,35 @@ class Scores:
     def __or__(self, other: Scores) -> Scores:
         return Scores(**{name: mine | getattr(other, name) for name, mine in vars(self).items()})
 
+    def without(self, *names: str) -> Scores:
+        """The other metrics, and no details."""
+        parts = {name: part for name, part in vars(self).items() if name != "details"}
+        return Scores(**{name: {key: part[key] for key in part if key not in names} for name, part in parts.items()})
+
     def intervals(self, since: Scores | None = None) -> dict[str, list[float]]:
         """95% percentile intervals: of the values, or of their paired change `since` another scoring."""
         return {
-            name: np.percentile(np.subtract(draws, since.draws[name] if since else 0), [2.5, 97.5]).tolist()
+            name: interval(draws, since.draws[name] if since else None)
             for name, draws in self.draws.items()
             if since is None or name in since.draws
         }
+
+
+def interval(draws: Sequence[float], since: Sequence[float] | None = None) -> list[float]:
+    return np.percentile(np.subtract(draws, since or 0), [2.5, 97.5]).tolist()
+
+
+def before_and_after(before: Scores, after: Scores) -> dict[str, Any]:
+    """Two scorings, as metrics.json has them."""
+    return {
+        "before": before.values,
+        "after": after.values,
+        "intervals": after.intervals(),
+        "scored_rows": after.rows,
+        "before_rows": before.rows,
+        "before_intervals": before.intervals(),
+        "change_intervals": after.intervals(since=before),
+    }
 
 
 def bootstrap(statistics: Any, formula: Formula) -> Scores:

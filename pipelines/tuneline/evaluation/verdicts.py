@@ -1,27 +1,51 @@
 """Results in words, the same in the terminal, the report and the model card."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 _LOWER_IS_BETTER = ("loss", "perplexity", "bits_per_byte")
-_FEWEST_ROWS = 6  # fewer all agree by chance over 5% of the time, and then so does every resample
+FEWEST_ROWS = 6  # fewer all agree by chance over 5% of the time, and then so does every resample
 
 
 def number(value: float) -> str:
     return f"{value:.4f}" if abs(value) < 10 else f"{value:,.2f}" if abs(value) < 1e6 else f"{value:.3g}"
 
 
+def is_lower_better(metric: str) -> bool:
+    return metric in _LOWER_IS_BETTER
+
+
 def scored_rows(metric: str, stage: dict[str, Any]) -> int:
     """How many rows a metric in a stage's metrics.json rests on: all that were held out, unless it says otherwise."""
-    return stage.get("scored_rows", {}).get(metric, stage["data"]["eval"]["kept"])
+    return stage.get("scored_rows", {}).get(metric) or stage["data"]["eval"]["kept"]
 
 
-def verdict(metric: str, change_interval: Sequence[float], stage: dict[str, Any]) -> str:
+def judged(metric: str, change_interval: Sequence[float], rows: int) -> str:
     """`better`, `worse`, or `within noise` if the 95% interval of the paired change holds zero."""
     low, high = change_interval
-    if low <= 0 <= high or scored_rows(metric, stage) < _FEWEST_ROWS:
+    if low <= 0 <= high or rows < FEWEST_ROWS:
         return "within noise"
-    return "better" if (high < 0) == (metric in _LOWER_IS_BETTER) else "worse"
+    return "better" if (high < 0) == is_lower_better(metric) else "worse"
+
+
+class Verdict(NamedTuple):
+    judged: str
+    interval: Sequence[float]
+    against: str = ""  # a baseline; otherwise the model before the stage
+
+    def __str__(self) -> str:
+        link = "of" if self.judged == "within noise" else "than"
+        return f"{self.judged} {link} {self.against}" if self.against else self.judged
+
+
+def verdict(metric: str, stage: dict[str, Any]) -> Verdict:
+    """Anything beats random weights, so such a stage is judged by the first baseline that it does not beat."""
+    rows, rivals = scored_rows(metric, stage), filter(None, map(stage.get, ("majority", "baseline")))
+    intervals = {rival["name"]: rival["lead_intervals"][metric] for rival in rivals if metric in rival["metrics"]}
+    if not (intervals and stage.get("random_start")):
+        intervals = {"": stage["change_intervals"][metric]}
+    verdicts = [Verdict(judged(metric, interval, rows), interval, name) for name, interval in intervals.items()]
+    return next((each for each in verdicts if each.judged != "better"), verdicts[-1])
 
 
 def describe_rows(counts: dict[str, Any]) -> str:

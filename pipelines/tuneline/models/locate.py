@@ -43,6 +43,10 @@ class ModelRef:
         path = self.folder / filename if self.folder else hub.fetch(self.name, filename, self.revision)
         return path if path and path.is_file() else None
 
+    def local_file(self, filename: str) -> Path | None:
+        """One that is never published."""
+        return self.file(filename) if self.folder else None
+
     @property
     def metadata(self) -> dict[str, Any]:
         return self.read(METADATA) or {}

@@ -1,5 +1,6 @@
 """Adding an adapter into its base, a layer at a time, so that a large model is never whole in fp32, or in memory."""
 
+import shutil
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -12,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 lazy from peft.tuners.lora import ParamWrapper
 lazy from peft.tuners.tuners_utils import BaseTunerLayer
 
+from tuneline.data.sources.splits import TRAINED_ROWS
 from tuneline.devices import allocator
 from tuneline.devices.device import current_device
 from tuneline.devices.streaming import blocks, stream_blocks
@@ -112,8 +114,8 @@ def load_merged(model_ref: ModelRef, head: Head, dtype: Any, labels: Sequence[st
     return model
 
 
-def load_for_one_pass(model_ref: ModelRef, head: Head) -> Any:
-    """A model or an adapter in its stored dtype, of which one block at a time is in memory."""
+def load_for_one_pass(model_ref: ModelRef, head: Head, widen: bool = False) -> Any:
+    """A model or an adapter of which one block at a time is in memory: in its stored dtype, or to `widen` in fp32."""
     model, rounded = (
         _on_its_base(model_ref, "auto") if model_ref.base() else (load_weights(model_ref, head, "auto"), {})
     )
@@ -122,7 +124,7 @@ def load_for_one_pass(model_ref: ModelRef, head: Head) -> Any:
 
     def fetch(weight: nn.Parameter) -> Tensor:
         values = by_weight[weight](weight) if weight in by_weight else weight.data
-        return values.to(current_device().torch_device, weight.dtype)
+        return values.to(current_device().torch_device, torch.float32 if widen else weight.dtype)
 
     stream_blocks(model, fetch, once=True)
     return model.eval()
@@ -137,6 +139,8 @@ def save_merged(adapter: ModelRef, folder: Path, dtype: torch.dtype | None = Non
     save_in_parts(model, folder, _merged_parts(model, merges), dtype)
     copy_processor(adapter, folder)
     load_tokenizer(adapter).save_pretrained(folder)
+    if trained_rows := adapter.local_file(TRAINED_ROWS):
+        shutil.copy(trained_rows, folder)
     kept = {key: adapter.metadata[key] for key in ("start", "scoring", "columns") if key in adapter.metadata}
     write_metadata(folder, None, head=head_of(adapter), **kept)
 

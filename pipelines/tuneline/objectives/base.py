@@ -1,7 +1,7 @@
 """What an objective tells the engine, and what the engine gives it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -12,6 +12,7 @@ from tuneline.data.example import Example
 
 IGNORE = -100  # as in transformers: a label that is not in the loss
 REFERENCE = "reference_log_probs"  # the extra that holds, for each completion, its log-probability at step 0
+PER_TOKEN = "per_token"  # the extra that holds, for each completion, what turns its sum into its part of a token mean
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class StockLoss:
     trl_trainer: str  # for causal models: the name before `Trainer` and `Config`
     trl_rows: Callable[[Example], list[dict[str, Any]]]  # as that trainer's collator takes them
     trl_config: Mapping[str, Any] = field(default_factory=dict)
+    trl_attributes: Callable[[Sequence[Example]], dict[str, Any]] = lambda _: {}  # of the trainer, for a micro-batch
     compute_loss_func: Callable[..., Tensor] | None = None  # for the `Trainer` of other models
 
 
@@ -59,6 +61,10 @@ class Objective(ABC):
     @property
     def needs(self) -> Needs:
         return Needs()
+
+    def in_step(self, examples: Sequence[Example]) -> Sequence[Example]:
+        """A step's examples, with whatever their loss must know of the whole step."""
+        return examples
 
     @abstractmethod
     def weight(self, example: Example) -> float:

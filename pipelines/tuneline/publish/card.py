@@ -16,6 +16,7 @@ from tuneline.models.locate import ADAPTER_CONFIG, ModelRef
 from tuneline.models.quantize import SETTINGS
 from tuneline.publish import LOCAL_MODEL
 from tuneline.publish.licences import languages_of, licence_of
+from tuneline.recipe.sweep import in_words, with_settings
 
 _MARKUP = r"[\\`*\[\]<>|&#!~$]|(?<![^\W_])_|_(?![^\W_])"  # an underscore inside a word marks nothing
 _TASKS = {
@@ -60,7 +61,7 @@ def write_card(folder: Path, lineage: dict[str, Any]) -> None:
         f"```python\n{_usage(model, task)}\n```",
         *_results(lineage),
         "## Lineage",
-        _table(["Stage", "Kind", "From", "Data"], [_stage_row(*item) for item in stages.items()]),
+        _table(["Stage", "Kind", "From", "Data"], [_stage_row(name, lineage) for name in stages]),
         "## Licences",
         "What this model was made from sets the terms on which it may be used.",
         "\n".join(f"- {_text(line)}" for line in dict.fromkeys(_licences(base, sources))),
@@ -101,12 +102,15 @@ def _licences(base: str | None, sources: list[str]) -> Iterator[str]:
             yield "Local data: not known" if source.startswith("./") else "tuneline's model-written samples: Apache-2.0"
 
 
-def _stage_row(name: str, stage: dict[str, Any]) -> list[str]:
+def _stage_row(name: str, lineage: dict[str, Any]) -> list[str]:
+    chosen = lineage["results"][name].get("chosen", {})
+    stage = with_settings(lineage["recipe"]["stages"][name], chosen)
     model = stage.get("model", "")
     if isinstance(model, dict):
         model = f"fresh {model['type']} weights"
     start = "a local model" if model.startswith("./") else model
     method = [stage["kind"], stage.get("lora") and f"LoRA of rank {stage['lora']['r']}", stage.get("quantization")]
+    method.append(chosen and f"with {in_words(chosen)} from a sweep")
     data = dict.fromkeys("local data" if source.startswith("./") else source for source in _sources(stage))
     return [name, ", ".join(filter(None, method)), start, ", ".join(data)]
 
@@ -125,7 +129,8 @@ def _results(lineage: dict[str, Any]) -> list[str]:
             interval = " to ".join(map(number, result["intervals"][metric]))
             rows.append([stage, metric, number(result["before"][metric]), number(value), interval, baseline])
     header = ["Stage", "Metric", "Before", "After", "95% interval", "Baseline"]
-    return ["## Held-out results", _table(header, rows)] if rows else []
+    notes = [f"{stage}: {line}" for stage, result in lineage["results"].items() for line in result.get("findings", ())]
+    return ["## Held-out results", _table(header, rows), *map(_text, notes)] if rows else []
 
 
 def _usage(model: ModelRef, task: str | None) -> str:

@@ -38,17 +38,24 @@ def _framed(title: str, marks: Markup, xs: tuple[float, float], ys: tuple[float,
     )
 
 
-def loss_curve(history: Sequence[dict[str, float]]) -> Markup:
-    """The logged losses, faintly, under their moving average."""
+def loss_curve(history: Sequence[dict[str, float]], validation: Sequence[dict[str, float]] = ()) -> Markup:
+    """The logged losses, faintly, under their moving average; and the validation losses as dots."""
     steps, losses = [entry["step"] for entry in history], [entry["loss"] for entry in history]
     reach = len(losses) // 30
     smooth = [statistics.fmean(losses[at - min(at, reach) : at + min(at, reach) + 1]) for at in range(len(losses))]
-    xs, span = _spread(steps, steps[0], steps[-1], _LEFT, _RIGHT), (min(losses), max(losses))
-    lines = Markup()
+    scored_steps, scores = [entry["step"] for entry in validation], [entry["loss"] for entry in validation]
+    ends, span = (steps[0], max(steps + scored_steps)), (min(losses + scores), max(losses + scores))
+
+    def points(xs: list[float], ys: list[float]) -> list[tuple[float, float]]:
+        return list(zip(_spread(xs, *ends, _LEFT, _RIGHT), _spread(ys, *span, _BOTTOM, _TOP), strict=True))
+
+    marks = Markup()
     for style, values in (("raw", losses), ("line", smooth)):
-        points = " ".join(f"{x:.1f},{y:.1f}" for x, y in zip(xs, _spread(values, *span, _BOTTOM, _TOP), strict=True))
-        lines += Markup('<polyline class="{}" points="{}"/>').format(style, points)
-    return _framed("Training loss", lines, (steps[0], steps[-1]), span, "step")
+        path = " ".join(f"{x:.1f},{y:.1f}" for x, y in points(steps, values))
+        marks += Markup('<polyline class="{}" points="{}"/>').format(style, path)
+    dot = Markup('<circle class="validation" cx="{:.1f}" cy="{:.1f}" r="3.5"/>')
+    marks += Markup().join(dot.format(*point) for point in points(scored_steps, scores))
+    return _framed("Training loss" + ", and validation loss as dots" * bool(validation), marks, ends, span, "step")
 
 
 def margins(values: Sequence[float]) -> Markup:

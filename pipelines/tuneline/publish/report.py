@@ -1,18 +1,27 @@
 """`report.html`: one file, with no script and no outside request, in which everyone's text is escaped."""
 
+from functools import cache
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from jinja2 import Environment, FileSystemLoader, StrictUndefined, Template
 from rich.filesize import decimal
 
 from tuneline import storage
 from tuneline.evaluation import verdicts
 from tuneline.publish import charts
+from tuneline.recipe.sweep import in_words
 
 
-def write_report(path: Path, lock: dict[str, Any], metrics: dict[str, dict[str, Any]]) -> None:
+def write_report(
+    path: Path, lock: dict[str, Any], metrics: dict[str, dict[str, Any]], running: dict[str, Any] | None = None
+) -> None:
+    storage.write_text(path, _template().render(recipe=lock["recipe"], stages=metrics, running=running))
+
+
+@cache
+def _template() -> Template:
     pages = Environment(
         loader=FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -27,9 +36,16 @@ def write_report(path: Path, lock: dict[str, Any], metrics: dict[str, dict[str, 
         "mean": fmean,
         "duration": _duration,
         "origin": _origin,
+        "in_words": in_words,
     }
-    pages.globals |= {"verdict": verdicts.verdict, "scored_rows": verdicts.scored_rows, "charts": charts, "zip": zip}
-    storage.write_text(path, pages.get_template("report.html.jinja").render(recipe=lock["recipe"], stages=metrics))
+    pages.globals |= {
+        "verdict": verdicts.verdict,
+        "judged": verdicts.judged,
+        "scored_rows": verdicts.scored_rows,
+        "charts": charts,
+        "zip": zip,
+    }
+    return pages.get_template("report.html.jinja")
 
 
 def _duration(seconds: float) -> str:

@@ -12,7 +12,8 @@ from tuneline.recipe import documents
 from tuneline.recipe.bundled import bundled
 from tuneline.recipe.schema import KINDS, TEMPLATE_KEYWORDS, Recipe
 
-_PLACES = ("model", "tokenizer", "data", "source", "eval_source", "chat_template")  # the keys that may lead to a path
+# The keys that may lead to a path.
+_PLACES = ("model", "tokenizer", "data", "source", "eval_source", "validation_source", "chat_template")
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@[0-9a-f]{40})?")
 _FILE_NAME = re.compile(r".*\.(csv|tsv|jsonl?|ndjson|te?xt|parquet|gz|xlsx?|md|conllu?|jinja)", re.IGNORECASE)
 

@@ -7,15 +7,10 @@ that gives the old behaviour.
 
 from typing import Any
 
-# Of the keys that 0.2.0 did not have, these have another default than what it did.
-FORMER_DEFAULTS = {
-    "chat_template": "none",
-    "learn_template_tokens": False,
-    "unify_tone_marks": False,
-    "streaming": False,
-}
 _DATA: dict[str, Any] = {
     **dict.fromkeys(("eval_source", "name", "eval_split", "limit", "eval_limit")),
+    **dict.fromkeys(("validation_source", "validation_split")),
+    "validation_limit": 0,
     "split": "train",
     "columns": {},
     "streaming": False,
@@ -36,6 +31,8 @@ _LORA: dict[str, Any] = {
 _TRAIN = {
     **dict.fromkeys(("lr_scheduler_kwargs", "optim_args", "neftune_noise_alpha", "data_seed")),
     **dict.fromkeys(("activation_checkpointing", "torch_compile", "tf32")),
+    **dict.fromkeys(("eval_steps", "metric_for_best_model", "early_stopping_patience")),
+    "load_best_model_at_end": False,
     "per_device_train_batch_size": 8,
     "gradient_accumulation_steps": 1,
     "num_train_epochs": 3.0,
@@ -57,6 +54,7 @@ _TRAIN = {
 _TRAINED: dict[str, Any] = {
     **dict.fromkeys(("max_length", "lora", "quantization", "global_batch_size", "micro_batch_tokens")),
     "train": _TRAIN,
+    "sweep": {},
     "added_tokens": [],
     "precision": "auto",
     "engine": "auto",
@@ -72,7 +70,7 @@ _KINDS: dict[str, dict[str, Any]] = {
     "translation": _SUPERVISED | {"prefix": None, "source_language": None, "target_language": None},
     "clm": _TRAINED,
     "sft": _CHAT,
-    "dpo": _CHAT | {"beta": 0.1, "loss_type": "sigmoid"},
+    "dpo": _CHAT | {"beta": 0.1, "loss_type": "sigmoid", "loss_weights": None},
     "merge": {"precision": "auto"},
 }
 NO_LONGER_COUNTED = ("prompts", "train.ddp_find_unused_parameters", "train.ddp_bucket_cap_mb")  # in fingerprints

@@ -4,20 +4,39 @@ import re
 from datetime import date
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
-from pydantic import BeforeValidator, Discriminator, Field, JsonValue, PositiveFloat, PositiveInt, Tag, model_validator
+from pydantic import (
+    BeforeValidator,
+    Discriminator,
+    Field,
+    JsonValue,
+    PositiveFloat,
+    PositiveInt,
+    Tag,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from tuneline.errors import unknown
+from tuneline.recipe.defaults import Weights, train_defaults
 from tuneline.recipe.sections import Affects, Data, FromScratch, Lora, Section, Seed, Train, as_list
+from tuneline.recipe.sweep import combinations, flattened, in_words, with_settings
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 Quantization = Literal["4bit", "8bit"]
-ClassWeights = Literal["balanced"] | dict[str, PositiveFloat]
+ClassWeights = Literal["auto", "balanced"] | dict[str, PositiveFloat]
 Sources = Annotated[
     list[Data], BeforeValidator(as_list, json_schema_input_type=str | Data | list[str | Data]), Field(min_length=1)
 ]
 Model = Annotated[
     Annotated[str, Tag("(name)")] | Annotated[FromScratch, Tag("(fresh)")],
     Discriminator(lambda model: "(fresh)" if isinstance(model, dict | FromScratch) else "(name)"),
+]
+LossType = Literal["sigmoid", "ipo", "sft"]
+Sweep = Annotated[
+    dict[str, Annotated[list[JsonValue], Field(min_length=1)]],
+    BeforeValidator(lambda sweep: flattened(sweep) if isinstance(sweep, dict) else sweep),  # as `--set` nests its keys
 ]
 STAGE_PREFIX = "stage:"
 TEMPLATE_KEYWORDS = ("auto", "chatml", "none")
@@ -38,8 +57,10 @@ class Trained(Section):
     """The most tokens in an example. Default: what the model takes, up to 1,024."""
     added_tokens: list[Annotated[str, Field(pattern=r"\S")]] = []
     """Texts that each become one token, which the model learns, with LoRA too."""
-    train: Annotated[Train, Affects.TRAINING] = Train()
     lora: Annotated[Lora | None, Affects.TRAINING] = None
+    train: Annotated[Train, Affects.TRAINING, Field(validate_default=True)] = Train()
+    sweep: Annotated[Sweep, Affects.TRAINING] = {}
+    """Dotted key: values. Every combination is tried, and the best on the validation rows is the stage's result."""
     quantization: Annotated[Quantization | None, Affects.TRAINING] = None
     precision: Annotated[Precision, Affects.TRAINING] = "auto"
     engine: Annotated[str, Affects.TRAINING] = "auto"
@@ -47,6 +68,43 @@ class Trained(Section):
     """Examples in a step, on any number of devices. Default: batch size x accumulation x processes."""
     micro_batch_tokens: Annotated[PositiveInt | None, Affects.TRAINING] = None
     """The most tokens in one micro-batch of the packed engine. Default: what fits in memory."""
+
+    @field_validator("lora")
+    @classmethod
+    def _lora_defaults(cls, lora: Lora | None) -> Lora | None:
+        by_layer = lora and lora.layers_to_transform is not None  # peft refuses that beside `all-linear`
+        return lora.with_defaults({"target_modules": None}) if lora and by_layer else lora
+
+    @field_validator("train")
+    @classmethod
+    def _train_defaults(cls, train: Train, earlier: ValidationInfo) -> Train:
+        is_fresh = isinstance(earlier.data.get("model"), FromScratch)
+        weights: Weights = "fresh" if is_fresh else "lora" if earlier.data.get("lora") else "full"
+        return train.with_defaults(train_defaults(earlier.data.get("kind", ""), weights))
+
+    @property
+    def trials(self) -> list[dict[str, Any]]:
+        """The settings of each trial of the sweep."""
+        return combinations(self.sweep, self) if self.sweep else []
+
+    def with_settings(self, settings: dict[str, Any]) -> Self:
+        """One of those trials."""
+        return self.model_validate(with_settings(self.given(), settings))
+
+    @property
+    def keys_that_need_validation(self) -> list[str]:
+        steering = ("eval_steps", "metric_for_best_model", "early_stopping_patience")
+        return ["sweep"] * bool(self.sweep) + [f"train.{key}" for key in steering if getattr(self.train, key)]
+
+    @model_validator(mode="after")
+    def _sound_trials(self) -> Self:
+        for settings in self.trials:
+            try:
+                self.with_settings(settings)
+            except ValidationError as error:
+                problem = error.errors()[0]["msg"].removeprefix("Value error, ")
+                raise ValueError(f"sweep: with {in_words(settings)}: {problem}") from None
+        return self
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -95,15 +153,29 @@ class Sft(Chat):
 class Dpo(Chat):
     """Direct preference optimization on chosen and rejected replies."""
 
-    refused = {"label_smoothing": "neither the sigmoid nor the IPO loss uses it"}
+    refused = {"label_smoothing": "none of these losses uses it"}
 
     kind: Literal["dpo"]
     beta: Annotated[PositiveFloat, Affects.TRAINING] = 0.1
     """How strongly the model is held to its starting point."""
-    loss_type: Annotated[Literal["sigmoid", "ipo"], Affects.TRAINING] = "sigmoid"
+    loss_type: Annotated[LossType | list[LossType], Affects.TRAINING] = ["sigmoid", "sft"]
+    """One, or a list to add up. `sft` is the chosen reply's cross-entropy."""
+    loss_weights: Annotated[list[PositiveFloat] | None, Affects.TRAINING] = None
+    """One for each `loss_type`. Default: all 1."""
+
+    @property
+    def losses(self) -> dict[str, float]:
+        """Each with its weight."""
+        types = as_list(self.loss_type)
+        return dict(zip(types, self.loss_weights or [1.0] * len(types), strict=True))
 
     @model_validator(mode="after")
-    def _no_smoothing(self) -> Self:
+    def _one_loss(self) -> Self:
+        types = as_list(self.loss_type)
+        if not types or len(set(types)) < len(types):
+            raise ValueError("`loss_type` must name at least one loss, and none twice")
+        if self.loss_weights is not None and len(self.loss_weights) != len(types):
+            raise ValueError(f"`loss_weights` must have a weight for each of {', '.join(types)}")
         if self.train.label_smoothing_factor:
             raise ValueError("DPO would ignore `train.label_smoothing_factor`")
         return self
@@ -131,12 +203,12 @@ class Classification(Supervised):
     """One label for a text or a pair of texts."""
 
     kind: Literal["classification"]
-    class_weights: Annotated[ClassWeights | None, Affects.TRAINING] = Field(None, union_mode="left_to_right")
-    """`balanced`, or label: weight."""
+    class_weights: Annotated[ClassWeights | None, Affects.TRAINING] = Field("auto", union_mode="left_to_right")
+    """`balanced`, label: weight, or null for none. `auto` weighs the classes only if their sizes are far apart."""
 
     @model_validator(mode="after")
     def _one_reweighting(self) -> Self:
-        if self.class_weights and self.train.label_smoothing_factor:
+        if self.class_weights not in (None, "auto", {}) and self.train.label_smoothing_factor:
             raise ValueError("use `class_weights` or `train.label_smoothing_factor`, not both")
         return self
 
@@ -179,7 +251,7 @@ class Merge(Section):
     model: str
     revision: Annotated[str | None, Affects.NOTHING] = None
     precision: Annotated[Precision, Affects.TRAINING] = "auto"
-    """The dtype to save in. Default: the base model's."""
+    """The dtype to save in. Default: the base model's, or fp32 if that would cost more than 0.01 of held-out loss."""
 
 
 Stage = Tokenizer | Mlm | Classification | Tagging | Translation | Clm | Sft | Dpo | Merge

@@ -1,7 +1,7 @@
 """The blocks that stages share: `data`, `train`, `lora` and a model to train from scratch."""
 
 from enum import IntEnum
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -64,6 +64,13 @@ class Section(BaseModel):
         """The fields that the recipe sets."""
         return self.model_dump(mode="json", exclude_unset=True)
 
+    def with_defaults(self, defaults: dict[str, Any]) -> Self:
+        """With these values in the fields that the recipe leaves unset, which go on counting as unset."""
+        unset = {
+            name: defaults[name] for name in defaults.keys() & type(self).model_fields.keys() - self.model_fields_set
+        }
+        return self.model_construct(self.model_fields_set, **dict(self) | unset)
+
 
 class Data(Section):
     """Where a stage's rows come from."""
@@ -72,20 +79,26 @@ class Data(Section):
     """A Hub id, a folder, a file or `sample:NAME`; a list mixes them."""
     eval_source: str | None = None
     """Where the test rows come from, if not from `source`."""
+    validation_source: str | None = None
+    """Where the validation rows come from, if not from `source`."""
     name: str | None = None
     """The configuration of a Hub data set, a subfolder of a folder, or a sheet of a workbook."""
     revision: str | dict[str, str] | None = None
-    """The branch, tag or commit of a Hub `source`; or Hub id: revision, which also reaches `eval_source`."""
+    """The branch, tag or commit of a Hub `source`; or Hub id: revision, which also reaches the other sources."""
     split: str = "train"
     """The split to train on."""
     eval_split: str | None = None
     """The split to score. Default: `test`, else `validation`, else a part cut from `split`."""
+    validation_split: str | None = None
+    """The split to score during training. Default: `validation` unless it is `eval_split`, else a part of `split`."""
     columns: Columns = {}
     """Role: column. A dotted name reaches into a nested value, a list joins texts, and null turns the role off."""
     limit: PositiveInt | None = None
     """Train on a seeded random sample of this many rows."""
     eval_limit: PositiveInt | None = None
     """Score a seeded random sample of this many rows."""
+    validation_limit: NonNegativeInt | None = None
+    """Validate on a seeded random sample of this many rows; 0 for none. Default: what takes under 5% of the time."""
     streaming: Literal["auto"] | bool = "auto"
     """With `limit`, whether to read only a part of a Hub source. Default: if it is larger than 512 MiB."""
 
@@ -93,6 +106,16 @@ class Data(Section):
     @classmethod
     def _bare_source(cls, fields: Any) -> Any:
         return {"source": fields} if isinstance(fields, str) else fields
+
+    @model_validator(mode="after")
+    def _nothing_ignored(self) -> Self:
+        if self.validation_limit == 0 and self.asks_for_validation:
+            raise ValueError("`validation_limit: 0` would leave the validation rows that are named here unused")
+        return self
+
+    @property
+    def asks_for_validation(self) -> bool:
+        return bool(self.validation_source or self.validation_split or self.validation_limit)
 
 
 class FromScratch(Section):
@@ -111,10 +134,11 @@ class Lora(Section):
 
     refused = {"task_type": "it follows from the stage's kind"}
 
-    r: PositiveInt = 8
-    lora_alpha: PositiveInt | PositiveFloat = 8
+    r: PositiveInt = 16
+    lora_alpha: PositiveInt | PositiveFloat = 32
     lora_dropout: Fraction = 0.0
-    target_modules: str | list[str] | None = None
+    target_modules: str | list[str] | None = "all-linear"
+    """Null is peft's own choice for the architecture, and the default beside `layers_to_transform`."""
     target_parameters: list[str] | None = None
     exclude_modules: str | list[str] | None = None
     modules_to_save: list[str] | None = None
@@ -133,7 +157,7 @@ def _because(reason: str, keys: str) -> dict[str, str]:
 
 
 class Train(Section):
-    """Fields of `transformers.TrainingArguments`, with its defaults: those that every engine honours safely."""
+    """Fields of `transformers.TrainingArguments`: those that every engine honours safely."""
 
     refused = {
         "warmup_ratio": "give `warmup_steps` a fraction below 1",
@@ -142,26 +166,27 @@ class Train(Section):
         **_because("use the stage's `precision`", "bf16 fp16 bf16_full_eval fp16_full_eval"),
         **_because("use `--out`", "output_dir overwrite_output_dir logging_dir"),
         **_because("use `tuneline push`", "push_to_hub hub_token hub_model_id hub_private_repo hub_strategy"),
-        **_because("a recipe sends nothing anywhere", "report_to trackio_space_id"),
+        **_because("a recipe sends nothing anywhere; use `--report-to`", "report_to trackio_space_id"),
         **_because("use a launch config; `tuneline recipes` lists them", "deepspeed fsdp fsdp_config use_cpu"),
         **_because("the same command resumes by itself", "resume_from_checkpoint save_only_model ignore_data_skip"),
         **_because("checkpoints are saved by time, and every `save_steps` steps", "save_strategy"),
         **_because("batches are sized to fit", "auto_find_batch_size per_device_eval_batch_size"),
         **_because("batches are built in the training process", "dataloader_num_workers dataloader_pin_memory"),
-        **_because(
-            "held-out rows are scored before and after training, and nothing is selected on them",
-            "eval_strategy evaluation_strategy eval_steps load_best_model_at_end metric_for_best_model",
-        ),
+        **_because("set `eval_steps`, or `data.validation_limit: 0` for none", "eval_strategy evaluation_strategy"),
+        "greater_is_better": "it follows from `metric_for_best_model`",
     }
 
     per_device_train_batch_size: PositiveInt = 8
     gradient_accumulation_steps: PositiveInt = 1
     num_train_epochs: PositiveFloat = 3.0
+    """Default: by the kind."""
     max_steps: PositiveInt | Literal[-1] = -1
     learning_rate: NonNegativeFloat = 5e-5
+    """Default: by the kind, and by whether LoRA, all weights or fresh ones are trained."""
     lr_scheduler_type: str = "linear"
     lr_scheduler_kwargs: dict[str, Any] | None = None
     warmup_steps: NonNegativeFloat = 0
+    """Below 1, a share of the run. Default: likewise."""
     optim: str = "adamw_torch_fused"
     optim_args: str | None = None
     weight_decay: NonNegativeFloat = 0.0
@@ -179,8 +204,20 @@ class Train(Section):
     data_seed: Seed | None = None
     train_sampling_strategy: Literal["random", "sequential"] = "random"
     dataloader_drop_last: bool = False
+    eval_steps: PositiveFloat | None = None
+    """Between validations; below 1, a share of the run. Default: so that they take under 5% of the time."""
+    load_best_model_at_end: bool = True
+    """Keep an earlier step if it was better than the last beyond noise."""
+    metric_for_best_model: str | None = None
+    """Default: `macro_f1` for a classifier, `entity_f1` or `accuracy` for a tagger, else `loss`."""
+    early_stopping_patience: PositiveInt | None = None
+    """Stop after so many validations with no new best."""
     ddp_find_unused_parameters: Annotated[bool | None, Affects.NOTHING] = None
     ddp_bucket_cap_mb: Annotated[NonNegativeInt | None, Affects.NOTHING] = None
     logging_steps: Annotated[PositiveFloat | None, Affects.NOTHING] = None
     save_steps: Annotated[PositiveFloat | None, Affects.NOTHING] = None
     save_total_limit: Annotated[PositiveInt, Affects.NOTHING] = 1
+
+    @property
+    def per_process_batch_size(self) -> int:
+        return self.per_device_train_batch_size * self.gradient_accumulation_steps

@@ -7,13 +7,23 @@ from typing import Any
 
 from tuneline import stages
 from tuneline.data.sources.refs import DataRefs
+from tuneline.data.sources.splits import TRAINED_ROWS
 from tuneline.errors import UserError
+from tuneline.evaluation.intervals import Scores
 from tuneline.models.locate import ModelRef, locate_model
 from tuneline.models.templates import TemplateRef
 from tuneline.recipe.load import anchor, build_recipe
 from tuneline.recipe.released import with_implied_keys
 from tuneline.recipe.schema import Trained
 lazy from tuneline.models.load import load_for_inference
+
+
+class Evaluation(dict[str, float]):
+    """Metric: value. Each has its 95% `intervals` and its number of `rows`; `data` says what became of the rows."""
+
+    def __init__(self, scores: Scores, data: dict[str, Any]) -> None:
+        super().__init__(scores.values)
+        self.intervals, self.rows, self.data = scores.intervals(), scores.rows, data
 
 
 def evaluate(
@@ -23,11 +33,13 @@ def evaluate(
     overrides: Sequence[str] = (),
     reference: str | Path | None = None,
     trust_remote_code: bool = False,
-) -> dict[str, float]:
+    include_trained: bool = False,
+) -> Evaluation:
     """Score `model` on a source's test split, else its validation split, else all of it.
 
     `overrides` are a stage's settings as `KEY=VALUE`, such as `data.eval_limit=500`. For `dpo`, `reference` is the
-    model to compare with: by default the one that `model` was trained from.
+    model to compare with: by default the one that `model` was trained from. Rows that it was trained on are left out,
+    unless `include_trained`.
     """
     if kind in ("tokenizer", "merge"):
         raise UserError(f"a {kind} stage has no metrics")
@@ -45,7 +57,8 @@ def evaluate(
     sources = [replace(DataRefs.of(entry, spec.reads_documents), trained_on=trained_on) for entry in spec.data]
     seed = 42 if spec.train.seed is None else spec.train.seed
     job = stages.Job(spec, seed, sources, model_ref, trust_remote_code=trust_remote_code, scoring_only=True)
-    stage: Any = stages.create(replace(job, template=TemplateRef.of(spec)))
+    trained_rows = None if include_trained else model_ref.local_file(TRAINED_ROWS)
+    stage: Any = stages.create(replace(job, template=TemplateRef.of(spec), trained_rows=trained_rows))
 
     def scorer(of: ModelRef) -> Any:
         loaded = load_for_inference(of, stage.head, stage.precision, spec.quantization)
@@ -53,13 +66,13 @@ def evaluate(
         return stage.scorer(loaded)
 
     if not stage.relative_metrics:
-        return stage.score(scorer(model_ref), None).values
+        return Evaluation(stage.score(scorer(model_ref), None), stage.test_examples.counts)
     start = None
     if reference is not None:
         start = locate_model(reference, trust_remote_code=trust_remote_code)
     elif kind in remembered and model_ref.metadata["start"]:  # `push` leaves out a start that is only on this machine
         start = model_ref.find(**model_ref.metadata["start"])
-    before = start and stage.completion_scores(scorer(start))
-    values = stage.score(scorer(model_ref), before).values
+    before = start and stage.completion_scores(scorer(start), stage.test_examples)
+    scores = stage.score(scorer(model_ref), before)
     # Against itself a model would score ln 2 and a tie, whatever it has learned.
-    return {name: value for name, value in values.items() if start or name not in stage.relative_metrics}
+    return Evaluation(scores if start else scores.without(*stage.relative_metrics), stage.test_examples.counts)

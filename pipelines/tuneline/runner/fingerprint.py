@@ -3,9 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-from tuneline.recipe.released import FORMER_DEFAULTS, NO_LONGER_COUNTED, with_implied_keys
+from tuneline.recipe.released import NO_LONGER_COUNTED, with_implied_keys
 from tuneline.recipe.schema import starts_from
 from tuneline.recipe.sections import Affects
+from tuneline.recipe.sweep import flattened
 from tuneline.stages import Job
 
 Fingerprint = dict[str, Any]  # dotted key: value
@@ -26,14 +27,7 @@ def fingerprint(job: Job) -> Fingerprint:
 def dotted(stage: dict[str, Any]) -> dict[str, Any]:
     """A stage's settings under the keys that `--set` takes."""
     data = stage.get("data", [])
-    return _flat(stage | {"data": data[0] if len(data) == 1 else dict(enumerate(data))})
-
-
-def _flat(settings: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in settings.items():
-        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
-    return flat
+    return flattened(stage | {"data": data[0] if len(data) == 1 else dict(enumerate(data))})
 
 
 def changes(stored: Fingerprint, wanted: Fingerprint, earlier_stage: str | None = None) -> list[str]:
@@ -42,17 +36,18 @@ def changes(stored: Fingerprint, wanted: Fingerprint, earlier_stage: str | None 
     for key in sorted(key for key in old.keys() | new.keys() if old.get(key) != new.get(key)):
         if key in ("model", "model.tokenizer") and earlier_stage:
             found.append(f"{key} changed (stage {earlier_stage})")
-        elif (
-            key in ("model", "model.tokenizer")
-            or key.endswith((".source", ".eval_source"))
-            or _are_digests(old, new, key)
-        ):
+        elif key in ("model", "model.tokenizer") or key.endswith((".source", "_source")) or _are_digests(old, new, key):
             found.append(f"the contents of {key} changed")
         else:
             found.append(f"{key} changed from {old.get(key, 'the default')} to {new.get(key, 'the default')}")
     if ("lora.r" in old) != ("lora.r" in new):
         return ["lora was added" if "lora.r" in new else "lora was removed", *(c for c in found if c[:5] != "lora.")]
     return found
+
+
+def differences(one: Fingerprint, other: Fingerprint) -> list[str]:
+    """The same for two that are both stored."""
+    return changes(one, _completed(other))
 
 
 def _are_digests(old: Fingerprint, new: Fingerprint, key: str) -> bool:
@@ -62,14 +57,20 @@ def _are_digests(old: Fingerprint, new: Fingerprint, key: str) -> bool:
 def as_it_was_run(job: Job, stored: Fingerprint) -> Job:
     """With the former default of each key that the recipe leaves unset and that `stored` is too old to have."""
     known = {key.rpartition(".")[2] for key in stored}
+    if "load_best_model_at_end" not in known:  # up to 0.2.0, which wrote the rank even if it was the default
+        known.discard("r")
+    implied = with_implied_keys({"kind": job.spec.kind, "data": [{}], "lora": {}})
 
-    def former(section: Any) -> Any:
-        unset = type(section).model_fields.keys() - section.model_fields_set - known
-        return section.model_copy(update={key: value for key, value in FORMER_DEFAULTS.items() if key in unset})
+    def former(section: Any, defaults: dict[str, Any]) -> Any:
+        return section.with_defaults({key: value for key, value in defaults.items() if key not in known})
 
-    sources = [replace(source, data=former(source.data)) for source in job.sources]
-    data = {"data": [source.data for source in sources]} if sources else {}
-    return replace(job, spec=former(job.spec).model_copy(update=data), sources=sources)
+    sources = [replace(source, data=former(source.data, implied["data"][0])) for source in job.sources]
+    inner = {
+        name: former(block, implied[name]) for name in ("train", "lora") if (block := getattr(job.spec, name, None))
+    }
+    inner |= {"data": [source.data for source in sources]} if sources else {}
+    own = {key: value for key, value in implied.items() if key not in ("data", "train", "lora")}
+    return replace(job, spec=former(job.spec, own).model_copy(update=inner), sources=sources)
 
 
 def _completed(stored: Fingerprint) -> Fingerprint:

@@ -43,6 +43,11 @@ class StageFolder:
         return storage.read_json(self.path / "metrics.json")
 
     @property
+    def resamples(self) -> dict[str, Any] | None:
+        """Each metric on each resample of the test rows, and a digest of those rows."""
+        return storage.read_json(path) if (path := self.path / "resamples.json").exists() else None
+
+    @property
     def while_running(self) -> Paths:
         return Paths(self.partial_model, self.checkpoints, self.path / "events.jsonl")
 
@@ -63,9 +68,10 @@ class StageFolder:
         """Make way for another result. Returns where the old one went, if there was any work to keep."""
         if not self.path.exists():
             return None
-        if not any(path.exists() for path in (self.model, self.partial_model, *self.checkpoints.glob("checkpoint-*"))):
+        work = [*self.checkpoints.rglob("checkpoint-*"), *self.checkpoints.glob("trial-*.json")]
+        if not any(path.exists() for path in (self.model, self.partial_model, *work)):
             shutil.rmtree(self.checkpoints, ignore_errors=True)
-            for file in (*self.path.glob(".*.partial"), self.path / "stage.json", self.while_running.events):
+            for file in (*self.path.glob(".*.partial"), self.path / "stage.json", *self.path.glob("events*.jsonl")):
                 file.unlink(missing_ok=True)
             if not any(self.path.iterdir()):
                 self.path.rmdir()
@@ -82,6 +88,8 @@ class StageFolder:
         storage.write_json(self.path / "metrics.json", metrics)
 
     def finish(self, metrics: dict[str, Any]) -> None:
+        if resamples := metrics.pop("resamples", None):
+            storage.write_json(self.path / "resamples.json", resamples)
         self.write_metrics(metrics)
         storage.commit(self.partial_model, self.model)
         self.tidy()

@@ -14,7 +14,16 @@ from tuneline.recipe.load import map_places
 from tuneline.recipe.schema import STAGE_PREFIX, Recipe, upstream
 from tuneline.runner.resolve import StagePlan
 
-_RECORDED: tuple[str, ...] = ("engine", "precision", "hardware", "versions", "before", "intervals")
+_RECORDED: tuple[str, ...] = (
+    "engine",
+    "precision",
+    "hardware",
+    "versions",
+    "before",
+    "intervals",
+    "chosen",
+    "findings",
+)
 _LIBRARIES = (
     "tuneline",
     "torch",

@@ -47,8 +47,7 @@ def resolve_stages(
 def _batch_size(spec: Stage) -> int:
     if not isinstance(spec, Trained):
         return 0
-    per_process = spec.train.per_device_train_batch_size * spec.train.gradient_accumulation_steps
-    return spec.global_batch_size or per_process * processes.count()
+    return spec.global_batch_size or spec.train.per_process_batch_size * processes.count()
 
 
 def plan_stage(name: str, job: Job, run_folder: Path) -> StagePlan:
@@ -75,6 +74,4 @@ def plan_stage(name: str, job: Job, run_folder: Path) -> StagePlan:
 
 
 def _kept(job: Job, as_run: Job) -> str:
-    """The one former default that a user would notice."""
-    is_former = getattr(job.spec, "chat_template", None) != getattr(as_run.spec, "chat_template", None)
-    return " (it keeps `chat_template: none`, with which it began)" * is_former
+    return " (it keeps the defaults that it began with)" * (fingerprint(job) != fingerprint(as_run))

@@ -4,7 +4,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -21,7 +21,8 @@ from tuneline.runner import lock
 from tuneline.runner.folder import StageFolder, sole_use
 from tuneline.runner.plan import check, run_folder
 from tuneline.runner.resolve import StagePlan, plan_stage, resolve_stages
-from tuneline.runner.summary import keep_earlier_summary, require_no_foreign_files, write_summary
+from tuneline.runner.summary import keep_earlier_summary, require_no_foreign_files, write_progress, write_summary
+from tuneline.runner.watching import LiveReport, Trackers, check_trackers
 lazy from tuneline.devices.device import current_device
 lazy from tuneline.publish.card import write_card
 
@@ -45,14 +46,17 @@ def run(
     overrides: Sequence[str] = (),
     smoke: bool = False,
     trust_remote_code: bool = False,
+    report_to: str | Sequence[str] = (),
 ) -> Run:
     """Run a recipe file, or a bundled recipe, into `out` (default: runs/NAME).
 
     `overrides` are `STAGE.KEY=VALUE` strings. `smoke` tries a few steps of each stage and keeps nothing.
+    `report_to` names trackers, such as `tensorboard`.
     """
+    check_trackers(trackers := [report_to] if isinstance(report_to, str) else report_to)
     loaded = load_recipe(recipe, overrides)
     if not smoke:
-        return run_recipe(loaded, run_folder(loaded, out), trust_remote_code)
+        return run_recipe(loaded, run_folder(loaded, out), trust_remote_code, trackers=trackers)
     scratch = processes.once(lambda: Path(tempfile.mkdtemp(prefix="smoke-", dir=storage.cache_folder())))
     try:
         return run_recipe(loaded, scratch, trust_remote_code, smoke=True)
@@ -61,7 +65,9 @@ def run(
             shutil.rmtree(scratch, ignore_errors=True)
 
 
-def run_recipe(recipe: Recipe, folder: Path, trust_remote_code: bool, smoke: bool = False) -> Run:
+def run_recipe(
+    recipe: Recipe, folder: Path, trust_remote_code: bool, smoke: bool = False, trackers: Sequence[str] = ()
+) -> Run:
     with sole_use(folder):
         processes.once(lambda: require_no_foreign_files(folder))
         plans = processes.once(lambda: resolve_stages(recipe, folder, trust_remote_code, smoke))
@@ -76,14 +82,16 @@ def run_recipe(recipe: Recipe, folder: Path, trust_remote_code: bool, smoke: boo
                     model_ref = ModelRef(str(StageFolder(folder / earlier).model), None, trust_remote_code)
                     plan = processes.once(partial(plan_stage, name, replace(plan.job, model_ref=model_ref), folder))
                 done[name] = plan
-                releasing_frames(partial(_carry_out, plan, recipe, done, folder))
+                releasing_frames(partial(_carry_out, plan, recipe, done, folder, trackers))
                 _answer_new_prompts(plan, StageFolder(folder / name))
             if plan.action != "reuse" or len(done) == len(plans):
                 processes.once(partial(write_summary, recipe, done, folder))
         return Run(folder, processes.once(lambda: {name: StageFolder(folder / name).metrics for name in done}))
 
 
-def _carry_out(plan: StagePlan, recipe: Recipe, done: dict[str, StagePlan], run_folder: Path) -> None:
+def _carry_out(
+    plan: StagePlan, recipe: Recipe, done: dict[str, StagePlan], run_folder: Path, trackers: Sequence[str]
+) -> None:
     folder = StageFolder(run_folder / plan.name)
     verb = {"reuse": "reused", "resume": "resuming", "run": "running"}[plan.action]
     say(f"{plan.name}: {verb}, as {plan.reason}", "bold")
@@ -94,9 +102,18 @@ def _carry_out(plan: StagePlan, recipe: Recipe, done: dict[str, StagePlan], run_
     current_device().release_memory()  # of a run that was interrupted in this process
     current_device().reset_peak_memory()
     # A stage keeps the batch that it began with, on however many devices it goes on.
-    stage = stages.create(replace(plan.job, global_batch_size=record["global_batch_size"]))
-    results = stage.run(folder.while_running)
-    del stage
+    job = replace(plan.job, global_batch_size=record["global_batch_size"], earlier=_earlier_jobs(plan.job, done))
+    finished = {name: other for name, other in done.items() if other is not plan}
+    report = LiveReport(plan.name, partial(write_progress, recipe, finished, run_folder))
+    with closing(Trackers(trackers if processes.rank() == 0 else (), recipe.name, folder.path, job.spec)) as tracking:
+
+        def hear(event: dict[str, Any]) -> None:
+            report.hear(event)
+            tracking.hear(event)
+
+        results = stages.create(job).run(replace(folder.while_running, listener=hear))
+        if results.get("after"):
+            tracking.hear({"event": "test", "step": results.get("steps", 0)} | results["after"])
     current_device().release_memory()
     metrics = {
         "format": storage.FORMAT,
@@ -107,15 +124,24 @@ def _carry_out(plan: StagePlan, recipe: Recipe, done: dict[str, StagePlan], run_
         "after": {},
         "intervals": {},
         "history": [],
+        "validation": [],
         "speed": {"train_seconds": 0.0, "tokens_per_second": 0.0},
-        "data": {"train": _NO_ROWS, "eval": _NO_ROWS},
         **results,
+        "data": dict.fromkeys(("train", "validation", "eval"), _NO_ROWS) | results.get("data", {}),
         "stage_seconds": time.monotonic() - started,
         "global_batch_size": record["global_batch_size"],
         "hardware": current_device().describe(),
         "versions": lock.versions(),
     }
     processes.once(lambda: _finish(recipe, done, folder, metrics))
+
+
+def _earlier_jobs(job: stages.Job, done: dict[str, StagePlan]) -> dict[str, stages.Job]:
+    if (name := upstream(job.spec)) is None or not isinstance(
+        job.spec.model, str
+    ):  # fresh weights take only a tokenizer
+        return {}
+    return {name: done[name].job} | _earlier_jobs(done[name].job, done)
 
 
 def _answer_new_prompts(plan: StagePlan, folder: StageFolder) -> None:

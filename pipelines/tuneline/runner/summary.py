@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from tuneline.console import say
 from tuneline.errors import UserError
@@ -57,3 +58,9 @@ def write_summary(recipe: Recipe, done: Mapping[str, StagePlan], run_folder: Pat
     locked = lock.build_lock(recipe, done, metrics)
     if lock.write_lock(locked, run_folder) or not (run_folder / REPORT).exists():
         write_report(run_folder / REPORT, locked, metrics)
+
+
+def write_progress(recipe: Recipe, done: Mapping[str, StagePlan], run_folder: Path, running: dict[str, Any]) -> None:
+    """The report, with the curves so far of the stage that is running."""
+    metrics = {name: StageFolder(run_folder / name).metrics for name in done}
+    write_report(run_folder / REPORT, lock.build_lock(recipe, done, metrics), metrics, running)

@@ -1,8 +1,9 @@
 """What the runner asks of a stage."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,8 @@ class Job:
     scoring_only: bool = False
     model_digest: str | None = None  # of `model_ref`, when the stage's fingerprint was taken
     template: TemplateRef | None = None
+    earlier: dict[str, Job] = field(default_factory=dict)  # the stages whose weights it goes on from, nearest first
+    trained_rows: Path | None = None  # for `evaluate`: the hashes of rows to leave out
 
     def require_unchanged_model(self) -> None:
         """For when the model has been read: the result is recorded under its digest, so must come from those files."""
@@ -38,11 +41,12 @@ class Job:
 
 @dataclass(frozen=True)
 class Paths:
-    """Where a running stage writes."""
+    """Where a running stage writes, and who hears of each event."""
 
     model: Path
     checkpoints: Path
     events: Path
+    listener: Callable[[dict[str, Any]], None] = lambda _: None
 
 
 class Stage(ABC):

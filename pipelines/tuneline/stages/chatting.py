@@ -103,7 +103,8 @@ class ChatStage(TrainedStage):
         shown = self._greedy(generator, [(self._text(ids), ids) for ids in held_out] + self._own_prompts())
         replies, answers = shown[: len(held_out)], shown[len(held_out) :]
         details = Scores(details={"replies": replies, "answers": answers})
-        return details | means(stop_rate=[reply["stopped"] for reply in replies]) if replies else details
+        stops = [reply["stopped"] and bool(reply["reply"]) for reply in replies]  # saying nothing does not count
+        return details | means(stop_rate=stops) if replies else details
 
     def answer_prompts(self, model_folder: Path) -> dict[str, list[dict[str, Any]]]:
         if not (prompts := self._own_prompts()):

@@ -1,9 +1,12 @@
 """Direct preference optimization, against the model that the stage starts from."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 
 from tuneline.data.encoding.replies import encode_alternatives
-from tuneline.data.encoding.store import Encoded
+from tuneline.data.encoding.store import Encoded, Examples
 from tuneline.data.formats.cells import Dropped
 from tuneline.data.formats.rows import PREFERENCES, Row
 from tuneline.engine.scorer import Scorer
@@ -21,21 +24,34 @@ class Dpo(ChatStage):
         return encode_alternatives(rows, REPLIES, self.chat, self.max_length, self.strings)
 
     def objective(self) -> Preference:
-        return Preference(self.spec.beta, self.spec.loss_type)
+        return Preference(self.spec.beta, self.spec.losses)
 
-    def score(self, scorer: Scorer, before: Scores | None) -> Scores:
-        own = self.completion_scores(scorer)
+    @property
+    def validation_metrics(self) -> Sequence[str]:  # type: ignore[override]
+        """Trials with different objectives cannot be compared by their losses."""
+        differ = self.spec.sweep.keys() & {"beta", "loss_type", "loss_weights"}
+        return ["loss"] * (not differ) + ["preference_accuracy", "likelihood_accuracy"]
+
+    def settings_in_force(self) -> dict[str, Any]:
+        losses = {"loss_type": list(self.spec.losses), "loss_weights": list(self.spec.losses.values())}
+        return super().settings_in_force() | {"beta": self.spec.beta} | losses
+
+    def measure(self, scorer: Scorer, examples: Examples, start: Scores | None) -> Scores:
+        own = self.completion_scores(scorer, examples)
         policy, reference, lengths = (
             torch.tensor(scores.details[name], dtype=torch.float64).flatten()
-            for scores, name in ((own, "log_probs"), (before or own, "log_probs"), (own, "lengths"))
+            for scores, name in ((own, "log_probs"), (start or own, "log_probs"), (own, "lengths"))
         )
-        pairs = self.objective().by_pair(policy, reference, lengths)
+        pairs = self.objective().by_pair(policy, reference, lengths, 1 / lengths[::2].mean())
         metrics = means(
             loss=pairs["loss"],
             preference_accuracy=_wins(pairs["rewards/margins"]),
             likelihood_accuracy=_wins(chosen_minus_rejected(policy / lengths)),
         )
-        return metrics | own | Scores(details={"margins": pairs["rewards/margins"].tolist()}) | self.replies(scorer)
+        return metrics | own | Scores(details={"margins": pairs["rewards/margins"].tolist()})
+
+    def score(self, scorer: Scorer, before: Scores | None) -> Scores:
+        return self.measure(scorer, self.test_examples, before) | self.replies(scorer)
 
 
 def _wins(margins: torch.Tensor) -> torch.Tensor:

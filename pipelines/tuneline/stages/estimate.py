@@ -4,10 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from tuneline.data.encoding.store import Examples
 from tuneline.devices import processes
 from tuneline.devices.device import current_device
-from tuneline.engine.training.arguments import check_arguments
 from tuneline.engine.training.memory import Budget, activation_bytes, optimizer_bytes
 from tuneline.engine.training.steps import StepLoader
 from tuneline.models.factory import ModelFactory
@@ -15,8 +13,7 @@ from tuneline.models.factory import ModelFactory
 _RUNTIME_BYTES = 0.75 * 2**30  # Python and the libraries, which on a CPU share the model's memory
 
 
-def estimate(factory: ModelFactory, steps: StepLoader, test: Examples) -> dict[str, Any]:
-    check_arguments(factory.spec.train, factory.precision)
+def estimate(factory: ModelFactory, steps: StepLoader, validates: bool) -> dict[str, Any]:
     weights = list(factory.skeleton().parameters())
     total = sum(weight.numel() for weight in weights)
     trained = sum(weight.numel() for weight in weights if weight.requires_grad)
@@ -29,11 +26,12 @@ def estimate(factory: ModelFactory, steps: StepLoader, test: Examples) -> dict[s
     frozen = {"4bit": 0.6, "8bit": 1.1}.get(factory.quantization or "", number)
     # A trained weight comes with its gradient, the optimizer's state, and under autocast a rounded copy.
     per_weight = 8 + optimizer_bytes(factory.spec.train.optim) + number % 4
+    best = 4 * (validates and factory.spec.train.load_best_model_at_end)  # a copy on the host, and in checkpoints
+    per_weight += best * device.is_cpu
     fixed = _RUNTIME_BYTES * device.is_cpu + (total - trained) * frozen + trained * per_weight
     chosen = Budget(tokens, bool(factory.spec.train.activation_checkpointing))
     saved = 4 * (trained if factory.saves_adapter else total)
     return {
-        "data": {"train": steps.dataset.counts, "eval": test.counts},
         "examples": len(sizes),
         "tokens": {
             "total": int(sizes.sum()),
@@ -50,5 +48,5 @@ def estimate(factory: ModelFactory, steps: StepLoader, test: Examples) -> dict[s
         "least_memory_bytes": int(
             fixed + activation_bytes(factory.config, Budget(longest, True), longest, factory.precision)
         ),
-        "disk_bytes": saved + 12 * trained * (factory.spec.train.save_total_limit + 1),
+        "disk_bytes": saved + (12 + best) * trained * (factory.spec.train.save_total_limit + 1),
     }

@@ -1,5 +1,6 @@
 """What classification and tagging share: one numbering of the labels, saved with the model."""
 
+from abc import abstractmethod
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
@@ -8,11 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from tuneline import storage
+from tuneline.data.encoding.store import Examples
 from tuneline.data.formats.cells import spelling
 from tuneline.data.formats.labels import match_labels
 from tuneline.engine.packing.head import selective_log_softmax
 from tuneline.engine.scorer import Scorer
 from tuneline.errors import UserError
+from tuneline.evaluation.baselines import unigram_log_probs
 from tuneline.evaluation.intervals import Scores
 from tuneline.models.describe import head_of, model_labels
 from tuneline.stages.base import Job
@@ -41,21 +45,42 @@ class LabelledStage(TrainedStage):
         if getattr(config, "pad_token_id", None) is None or hasattr(model, "score"):  # which finds a text's end by it
             config.pad_token_id = self.tokenizer.pad_token_id
 
+    @property
+    def starts_at_random(self) -> bool:
+        start = self.factory.model_ref
+        return not (start and head_of(start) == self.head and self.labels == model_labels(self.config))
+
+    def test_digest(self) -> str:
+        """Of the rows, since these metrics do not depend on the tokenizer."""
+        return storage.digest(self.test_rows())
+
     def score_start(self, scorer: Scorer) -> Scores:
         """A head that has just been drawn can only guess, and a sample of the rows shows that as well as all do."""
-        start, stage = self.factory.model_ref, copy(self)
-        if not (start and head_of(start) == self.head and self.labels == model_labels(self.config)):
+        stage = copy(self)
+        if self.starts_at_random:
             stride = max(1, self.test_examples.counts["kept"] // _ROWS_GUESSED)
             stage.test_examples = replace(self.test_examples, stride=stride)
         return stage.score(scorer, None)
 
-    def judge(self, scorer: Scorer) -> tuple[list[np.ndarray], list[np.ndarray]]:
-        """For each held-out example, the true labels' log-probabilities and the predicted labels."""
+    def judge(self, scorer: Scorer, examples: Examples) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """For each example, the true labels' log-probabilities and the predicted labels."""
         outputs = scorer.outputs(
-            self.test_examples,
-            lambda logits, true: torch.stack([selective_log_softmax(logits, true), logits.argmax(-1)], 1),
+            examples, lambda logits, true: torch.stack([selective_log_softmax(logits, true), logits.argmax(-1)], 1)
         )
         return [part[:, 0] for part in outputs], [part[:, 1].astype(int) for part in outputs]
+
+    @abstractmethod
+    def scores_of(self, examples: Examples, log_probs: list[np.ndarray], predicted: list[np.ndarray]) -> Scores:
+        """From what `judge` gives."""
+
+    def measure(self, scorer: Scorer, examples: Examples, start: Scores | None) -> Scores:
+        return self.scores_of(examples, *self.judge(scorer, examples))
+
+    def majority(self) -> tuple[str, Scores]:
+        prior = unigram_log_probs((example.target_ids for example in self.train_examples), len(self.labels))
+        true = [example.target_ids for example in self.test_examples]
+        predicted = [np.full(len(ids), prior.argmax()) for ids in true]
+        return "the majority class", self.scores_of(self.test_examples, [prior[ids] for ids in true], predicted)
 
 
 def _require_learnable(facts: dict[str, Any]) -> None:

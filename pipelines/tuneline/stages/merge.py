@@ -5,24 +5,36 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from tuneline.console import say
+from tuneline.data.encoding.store import Examples
 from tuneline.data.encoding.text import tokenize
+from tuneline.data.example import Example
 from tuneline.devices import processes
 from tuneline.devices.device import DTYPES, current_device
 from tuneline.devices.streaming import blocks, outside_blocks
+from tuneline.engine.batching import group_padded
 from tuneline.engine.layout import Layout
+from tuneline.engine.packing.head import selective_log_softmax
+from tuneline.engine.padded import padded_logits, target_ids
 from tuneline.engine.reload_check import fingerprint_logits, probe_example, require_same_logits
 from tuneline.engine.training.checkpoints import as_os_error
 from tuneline.errors import UserError
+from tuneline.evaluation.intervals import Scores, before_and_after
+from tuneline.evaluation.tokens import token_loss
 from tuneline.models.describe import head_of
 from tuneline.models.load import skeleton
 from tuneline.models.locate import ADAPTER_CONFIG, ModelRef
 from tuneline.models.merge import load_for_one_pass, save_merged
 from tuneline.recipe.schema import upstream
 from tuneline.stages.base import Paths, Stage
+from tuneline.stages.earlier import earlier_stages
 
 _PROBE = "The merged model has to say what the adapter said, 1 2 3."
+_SCORED_TOKENS, _BATCH_TOKENS = 4096, 1024  # each batch takes the whole model through memory
+_MOST_LOSS = 0.01  # that rounding the sum may cost
 
 
 class Merge(Stage):
@@ -49,25 +61,58 @@ class Merge(Stage):
         return (stored or ["fp32"])[0] if chosen == "auto" else chosen
 
     def run(self, paths: Paths) -> dict[str, Any]:
-        processes.once(lambda: as_os_error(lambda: self._merge(paths.model)))
-        return {}
+        _, stage, examples = next(earlier_stages(self.job, _SCORED_TOKENS), (None, None, None))
+        return processes.once(lambda: as_os_error(lambda: self._merge(paths.model, stage, examples)))
 
-    def _merge(self, folder: Path) -> None:
-        """The adapter, the sum and the saved result go through memory one after another, a block at a time."""
+    def _merge(self, folder: Path, stage: Any, examples: Examples | None) -> dict[str, Any]:
+        """The adapter, the sum and the saved result go through memory one after another, a block at a time.
+
+        They are scored on `examples`, which are test examples of the `stage` that trained the adapter.
+        """
         adapter = self.job.model_ref
         assert adapter
-        head, saved = head_of(adapter), self._precision(self.spec.precision)
+        head = head_of(adapter)
         probe = [probe_example(np.array(tokenize(self.tokenizer, [_PROBE], special_tokens=True)[0][:16]), head)]
 
-        model = load_for_one_pass(adapter, head)
-        layout = Layout.of(model, head)
-        expected = fingerprint_logits(model, layout, probe, self._precision())
-        del model
-        current_device().release_memory()
+        def loaded(model_ref: ModelRef, stored: str) -> tuple[Any, Layout, str, Scores]:
+            """With the precision that it computes in: half weights are widened where the device would emulate them."""
+            current_device().release_memory()
+            precision = stored if examples is None or current_device().computes_in(stored) else "fp32"
+            model = load_for_one_pass(model_ref, head, widen=precision != stored)
+            layout = Layout.of(model, head)
+            if examples is None:
+                return model, layout, precision, Scores()
+            with torch.no_grad(), current_device().autocast(precision):
+                log_probs = _log_probs(model, layout, list(stage.held_out(examples)))
+            return model, layout, precision, token_loss(examples.rows, log_probs, perplexity=False)
 
-        shutil.rmtree(folder, ignore_errors=True)
-        save_merged(adapter, folder, DTYPES[saved])
-        self.job.require_unchanged_model()
-        current_device().release_memory()
-        model = load_for_one_pass(ModelRef(str(folder), None, adapter.trust_remote_code), head)
-        require_same_logits(model, layout, probe, expected, folder, saved)
+        model, layout, precision, before = loaded(adapter, self._precision())
+        logits = fingerprint_logits(model, layout, probe, precision)
+        for saved in dict.fromkeys([self._precision(self.spec.precision), *["fp32"] * (self.spec.precision == "auto")]):
+            model = None
+            current_device().release_memory()
+            shutil.rmtree(folder, ignore_errors=True)
+            save_merged(adapter, folder, DTYPES[saved])
+            self.job.require_unchanged_model()
+            model, _, precision, after = loaded(ModelRef(str(folder), None, adapter.trust_remote_code), saved)
+            coarsest = self._precision() if saved == "fp32" else saved  # which says how much rounding explains
+            require_same_logits(model, layout, probe, logits | {"precision": coarsest}, folder, precision)
+            if (cost := after.values.get("loss", 0) - before.values.get("loss", 0)) <= _MOST_LOSS:
+                break
+            say(f"  in {saved} the merged model has {cost:.3f} more held-out loss than the adapter")
+        report = before_and_after(before, after) | {"precision": saved, "warnings": [], "findings": []}
+        if cost > _MOST_LOSS:
+            advice = " Try `precision: fp32`." * (saved != "fp32")
+            report["findings"] = [f"Merging raised the held-out loss by {cost:.3f}.{advice}"]
+        return report
+
+
+def _log_probs(model: Any, layout: Layout, examples: list[Example]) -> list[np.ndarray]:
+    """As a `Scorer` gives them, but in this process alone, and keeping no copy of a weight."""
+    device, sizes = current_device().torch_device, [example.num_tokens for example in examples]
+    found: dict[int, Tensor] = {}
+    for indices in group_padded(sorted(range(len(sizes)), key=lambda at: -sizes[at]), sizes, _BATCH_TOKENS):
+        batch = [examples[index] for index in indices]
+        values = selective_log_softmax(padded_logits(model, batch, layout, device), target_ids(batch, device))
+        found |= dict(zip(indices, values.cpu().split([len(example.target_ids) for example in batch]), strict=True))
+    return [found[index].numpy() for index in range(len(examples))]

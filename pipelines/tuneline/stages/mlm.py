@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from tuneline.data.encoding.passages import encode_blocks
-from tuneline.data.encoding.store import Encoded
+from tuneline.data.encoding.store import Encoded, Examples
 from tuneline.data.example import Example
 from tuneline.data.formats.cells import Dropped
 from tuneline.data.formats.rows import ANY_TEXT, Row
@@ -50,9 +50,12 @@ class Mlm(TrainedStage):
         ids[chosen] = np.where(fate < 0.8, self.mask_id, np.where(fate < 0.9, strangers, ids[chosen]))
         return Example.path(ids, weights, labels=example.input_ids[chosen])
 
+    def held_out(self, examples: Examples) -> list[Example]:
+        return [self._masked(example, [self.job.seed, 0, index]) for index, example in enumerate(examples)]
+
     @cached_property
     def fixed_masks(self) -> list[Example]:
-        return [self._masked(example, [self.job.seed, 0, index]) for index, example in enumerate(self.test_examples)]
+        return self.held_out(self.test_examples)
 
     def score(self, scorer: Scorer, before: Scores | None) -> Scores:
         def judged(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:

@@ -1,13 +1,14 @@
-"""The course of every stage that trains: score, train, save, reload, check, score again."""
+"""What every stage that trains has: its data, its model and the hooks that a kind fills in."""
 
 import shutil
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import asdict, replace
-from functools import cached_property, partial
+from copy import copy
+from dataclasses import replace
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -16,25 +17,20 @@ from tuneline.data.encoding.store import Encoded, Examples, encode_rows
 from tuneline.data.example import Example
 from tuneline.data.formats.cells import Dropped
 from tuneline.data.formats.rows import Row, RowFormat, texts_in
-from tuneline.data.sources.splits import SPLITS, Rows, load_rows
+from tuneline.data.sources.splits import SPLITS, TRAINED_ROWS, Rows, load_rows
 from tuneline.devices import processes
 from tuneline.devices.device import current_device, is_out_of_memory
-from tuneline.engine.layout import Layout
-from tuneline.engine.packing.attention import Unpackable
-from tuneline.engine.packing.recognition import require_recognised
-from tuneline.engine.reload_check import fingerprint_logits, probe_example, require_same_logits
-from tuneline.engine.scorer import Scorer, cannot_be_packed
+from tuneline.engine.scorer import Scorer
 from tuneline.engine.training.checkpoints import Checkpoints, as_os_error
 from tuneline.engine.training.memory import remedies
 from tuneline.engine.training.steps import StepLoader
 from tuneline.errors import UserError
 from tuneline.evaluation.intervals import Scores
+from tuneline.evaluation.tokens import token_loss
 from tuneline.models.describe import Head, resolve_max_length, scratch_config, tokenizer_digest
 from tuneline.models.factory import ModelFactory
-from tuneline.models.load import load_for_inference, rows_of_adapter, without_adapter
-from tuneline.models.locate import ModelRef, find_damage, write_metadata
-from tuneline.models.lora import adapter_settings, check_stackable
-from tuneline.models.rehearsal import rehearse_saving
+from tuneline.models.load import load_for_inference, rows_of_adapter
+from tuneline.models.locate import ModelRef, write_metadata
 from tuneline.models.tokens import NewTokens
 from tuneline.objectives.base import Objective
 from tuneline.objectives.cross_entropy import CrossEntropy
@@ -42,12 +38,12 @@ from tuneline.recipe.schema import Trained
 from tuneline.recipe.sections import Affects, FromScratch
 from tuneline.stages import vocabulary
 from tuneline.stages.base import Job, Paths, Stage
-from tuneline.stages.estimate import estimate
-from tuneline.stages.preview import preview
+from tuneline.stages.course import run_course
+from tuneline.stages.planning import plan_training
+from tuneline.stages.schedule import Schedule, schedule
 lazy from tuneline.engine.training.train import Training
 
 _SMOKE_STEPS, _SMOKE_EXAMPLES = 3, 8
-_PROBE_TOKENS = 256
 
 
 class TrainedStage(Stage):
@@ -56,6 +52,7 @@ class TrainedStage(Stage):
     head: Head
     formats: Sequence[RowFormat]
     relative_metrics: tuple[str, ...] = ()  # those that compare with the starting model's `completion_scores`
+    validation_metrics: Sequence[str] = ("loss",)  # those of `measure`; by default the first one decides
     branch_label = "or:"  # what `plan` shows between an example's completions
     labels: list[str] = []
 
@@ -90,7 +87,10 @@ class TrainedStage(Stage):
 
     def new_tokens(self) -> NewTokens:
         """Those that this stage adds, and those of its data that the tokenizer has but the model does not."""
-        size, splits = len(self.tokenizer), (self.train_examples, self.test_examples)
+        size, splits = (
+            len(self.tokenizer),
+            filter(None, (self.train_examples, self.validation_examples, self.test_examples)),
+        )
         grows = size > self.embedded and (self.added_ids or any(each.highest_id() >= self.embedded for each in splits))
         added = {*self.added_ids, *(range(self.embedded, size) if grows else ())}
         named = set(self.tokenizer.convert_tokens_to_ids(self.spec.added_tokens)) - added
@@ -104,6 +104,18 @@ class TrainedStage(Stage):
     @abstractmethod
     def score(self, scorer: Scorer, before: Scores | None) -> Scores:
         """The held-out metrics. `before` is None for the model that the stage starts from."""
+
+    def measure(self, scorer: Scorer, examples: Examples, start: Scores | None) -> Scores:
+        """The metrics that need no generating, for any split. `start` has the first model's `completion_scores`."""
+        return token_loss(examples.rows, scorer.log_probs(self.held_out(examples)), perplexity=False)
+
+    def held_out(self, examples: Examples) -> Examples | list[Example]:
+        """Examples as they are scored."""
+        return examples
+
+    @property
+    def starts_at_random(self) -> bool:
+        return isinstance(self.spec.model, FromScratch)
 
     def score_start(self, scorer: Scorer) -> Scores:
         return self.score(scorer, None)
@@ -119,6 +131,10 @@ class TrainedStage(Stage):
         """The name and scores of a simple rival on the same rows."""
         return None
 
+    def majority(self) -> tuple[str, Scores] | None:
+        """Likewise for always giving the commonest label."""
+        return None
+
     def adapt(self, model: Any) -> None:
         """Set what the model's configuration must say about this task."""
 
@@ -128,7 +144,10 @@ class TrainedStage(Stage):
     @cached_property
     def rows(self) -> Rows:
         splits = ("eval",) if self.job.scoring_only else SPLITS
-        return processes.once(lambda: load_rows(self.spec.kind, self.formats, self.job.sources, self.job.seed, splits))
+        job = self.job
+        return processes.once(
+            lambda: load_rows(self.spec.kind, self.formats, job.sources, job.seed, splits, job.trained_rows)
+        )
 
     @cached_property
     def train_examples(self) -> Examples:
@@ -137,6 +156,20 @@ class TrainedStage(Stage):
     @cached_property
     def test_examples(self) -> Examples:
         return replace(self._examples("eval"), most=_SMOKE_EXAMPLES if self.job.smoke else None)
+
+    @cached_property
+    def validation_examples(self) -> Examples:
+        """There may be none."""
+        return self._examples("validation")
+
+    def counts(self) -> dict[str, Any]:
+        """What became of each split's rows."""
+        splits = (self.train_examples, self.validation_examples, self.test_examples)
+        return {split: examples.counts for split, examples in zip(SPLITS, splits, strict=True)}
+
+    def test_digest(self) -> str:
+        """Scores can be paired where this is the same."""
+        return self.test_examples.digest()
 
     def _examples(self, split: str) -> Examples:
         settings = self.spec.settings(Affects.TOKENS) | {"max_length": self.max_length}
@@ -167,8 +200,9 @@ class TrainedStage(Stage):
             model_ref, self.config, self.head, self.labels, self.spec, self.precision, self.job.seed, tokens
         )
 
-    def step_source(self) -> StepLoader:
-        train = self.spec.train.model_copy(update={"max_steps": _SMOKE_STEPS}) if self.job.smoke else self.spec.train
+    def step_source(self, smoke: bool = True) -> StepLoader:
+        is_short = smoke and self.job.smoke
+        train = self.spec.train.model_copy(update={"max_steps": _SMOKE_STEPS}) if is_short else self.spec.train
         seed = self.job.seed if train.data_seed is None else train.data_seed
         return StepLoader(self.train_examples, self.transform, train, self.job.global_batch_size, seed)
 
@@ -177,12 +211,12 @@ class TrainedStage(Stage):
         engine = "stock" if self.spec.train.neftune_noise_alpha else self.spec.engine
         return Scorer.checked(model, self.head, self.precision, engine)
 
-    def completion_scores(self, scorer: Scorer) -> Scores:
-        """For each test example, its completions' summed log-probabilities and lengths."""
-        lengths = [example.completion_lengths() for example in self.test_examples]
+    def completion_scores(self, scorer: Scorer, examples: Examples) -> Scores:
+        """For each example, its completions' summed log-probabilities and lengths."""
+        lengths = [example.completion_lengths() for example in examples]
         sums = [
             [float(part.sum(dtype=float)) for part in np.split(log_probs, counts.cumsum()[:-1])]
-            for log_probs, counts in zip(scorer.log_probs(self.test_examples), lengths, strict=True)
+            for log_probs, counts in zip(scorer.log_probs(examples), lengths, strict=True)
         ]
         return Scores(details={"log_probs": sums, "lengths": [counts.tolist() for counts in lengths]})
 
@@ -194,26 +228,14 @@ class TrainedStage(Stage):
         return found
 
     def plan(self) -> dict[str, Any]:
-        if (earlier := self._adapter_beneath()) is not None and self.factory.saves_adapter:
-            check_stackable(earlier, self.spec.lora.given())
-        if self.spec.engine == "packed":
-            try:
-                require_recognised(without_adapter(self.factory.skeleton()), self.head)
-            except Unpackable as reason:
-                raise cannot_be_packed(reason) from None
-        first = self.transform(self.train_examples[0], 0, 0)
-        return estimate(self.factory, self.step_source(), self.test_examples) | {
-            "example": preview(first, self.head, self.tokenizer, self.labels, self.branch_label),
-            "max_length": self.max_length,
-            "warnings": self.warnings(),
-        }
+        return plan_training(self)
 
-    def _adapter_beneath(self) -> dict[str, Any] | None:
-        """The settings of the adapter that this stage starts from, whether or not it has been trained yet."""
-        pending = self.job.pending
-        if isinstance(pending, TrainedStage):
-            return pending.spec.lora.given() if pending.factory.saves_adapter else None
-        return adapter_settings(self.factory.model_ref) if self.factory.model_ref else None
+    def settings_in_force(self) -> dict[str, Any]:
+        """Those that have defaults of our own."""
+        train, lora = self.spec.train, self.spec.lora
+        length = "max_steps" if train.max_steps > 0 else "num_train_epochs"
+        settings = {f"train.{key}": getattr(train, key) for key in ("learning_rate", "warmup_steps", length)}
+        return settings | {f"lora.{key}": getattr(lora, key) for key in ("r", "lora_alpha", "target_modules") if lora}
 
     def starting_model(self) -> Any:
         model = self.factory.build()
@@ -226,86 +248,49 @@ class TrainedStage(Stage):
         processes.once(saved.relink)
         return load_for_inference(saved, self.head, self.precision)
 
-    def training(self, scorer: Scorer, checkpoints: Checkpoints, events: Path) -> Training:
-        source = self.step_source()
-        return Training(scorer, self.tokenizer, self.objective(), source, self.spec, self.job.seed, checkpoints, events)
+    def training(self, scorer: Scorer, checkpoints: Checkpoints, events: Path, **options: Any) -> Training:
+        objective, source = self.objective(), self.step_source()
+        return Training(
+            scorer, self.tokenizer, objective, source, self.spec, self.job.seed, checkpoints, events, **options
+        )
+
+    @cached_property
+    def schedule(self) -> Schedule | None:
+        """The trials of a sweep share it, so that they are scored on the same rows."""
+        planned = schedule(self.spec, self.step_source(smoke=False), self.validation_examples, self.validation_metrics)
+        if planned and self.job.smoke:
+            return replace(planned, examples=replace(planned.examples, most=_SMOKE_EXAMPLES), times=1)
+        return planned
+
+    def with_settings(self, settings: dict[str, Any]) -> Self:
+        """A trial of the sweep, with this stage's data."""
+        if not settings:
+            return self
+        trial, spec = copy(self), self.spec.with_settings(settings)
+        # By ratio, so that the batch stays the same on any number of devices.
+        scaled = self.job.global_batch_size * spec.train.per_process_batch_size / self.spec.train.per_process_batch_size
+        batch = settings.get("global_batch_size") or max(1, round(scaled))
+        trial.spec, trial.job = spec, replace(self.job, spec=spec, global_batch_size=batch)
+        trial.schedule, trial.factory = self.schedule, replace(self.factory, spec=spec)
+        return trial
 
     def run(self, paths: Paths) -> dict[str, Any]:
         try:
-            return self._run(paths)
+            return run_course(self, paths)
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
             raise UserError(f"the model does not fit in memory. What would help: {remedies(self.spec)}.") from error
 
-    def _run(self, paths: Paths) -> dict[str, Any]:
-        work = Checkpoints(paths.checkpoints, self.spec.train.save_total_limit)
-        trained = work.remember("trained", lambda: self._train(paths, work), lambda: not find_damage(paths.model))
-        current_device().release_memory()
-        # From here on only the saved files count, so the scores are those of what the user gets.
-        model = self.saved_model(paths.model)
-        layout = Layout.of(model, self.head)
-        require_same_logits(
-            model, layout, self._probe(trained.get("probe_tokens")), trained["logits"], paths.model, self.precision
-        )
-        before = Scores(**trained["before"])
-        engine = "auto" if trained["report"]["engine"] == "packed" else "stock"
-        after = self.score(Scorer.checked(model, self.head, self.precision, engine), before)
-        report = trained["report"] | {
-            "before": before.values,
-            "after": after.values,
-            "intervals": after.intervals(),
-            "scored_rows": after.rows,
-            "before_rows": before.rows,
-            "before_intervals": before.intervals(),
-            "change_intervals": after.intervals(since=before),
-            "data": {"train": self.train_examples.counts, "eval": self.test_examples.counts},
-            "warnings": self.warnings(),
-            "details": {"before": before.details, "after": after.details},
-        }
-        if rival := processes.once(self.baseline):
-            name, scores = rival
-            report["baseline"] = {
-                "name": name,
-                "metrics": scores.values,
-                "intervals": scores.intervals(),
-                "lead_intervals": after.intervals(since=scores),
-            }
-        return report
-
-    def _probe(self, most_tokens: int | None) -> list[Example]:
-        """Two examples. Long ones are cut, since all their logits are held at once."""
-        order = np.argsort(self.train_examples.num_tokens, kind="stable")
-        chosen = order[[len(order) // 4, len(order) // 2]].tolist()
-        examples = [self.transform(self.train_examples[at], 0, at) for at in chosen]
-        if most_tokens and any(example.num_tokens > most_tokens for example in examples):
-            return [
-                probe_example(example.input_ids[: min(most_tokens, self.max_length)], self.head) for example in examples
-            ]
-        return examples
-
-    def _train(self, paths: Paths, work: Checkpoints) -> dict[str, Any]:
-        model = self.starting_model()
-        save = partial(self._write_model, model, paths.model)
-        work.remember("rehearsed", lambda: processes.once(lambda: rehearse_saving(model, self.factory, save)))
-        scorer = self.scorer(model)
-        before = work.remember("before", lambda: asdict(self.score_start(scorer)))
-        result = self.training(scorer, work, paths.events).run()
-        processes.once(lambda: save(result.weights))
-        logits = fingerprint_logits(result.model, scorer.layout, self._probe(_PROBE_TOKENS), self.precision)
-        return {
-            "before": before,
-            "report": result.report | {"precision": self.precision},
-            "logits": logits,
-            "probe_tokens": _PROBE_TOKENS,
-        }
-
-    def _write_model(self, model: Any, folder: Path, weights: dict[str, Any]) -> ModelRef:
+    def write_model(self, model: Any, folder: Path, weights: dict[str, Any]) -> ModelRef:
         def write() -> None:
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
             metadata = self.factory.save(model, weights, folder)
             self.tokenizer.save_pretrained(folder)
+            start = self.factory.model_ref.local_file(TRAINED_ROWS) if self.factory.model_ref else None
+            files = filter(None, (self.rows.folder / TRAINED_ROWS, start))
+            np.save(folder / TRAINED_ROWS, np.unique(np.concatenate(list(map(np.load, files)))))
             metadata["scoring"] = {self.spec.kind: self.scoring_settings()}
             metadata["columns"] = {role: name for data in self.spec.data for role, name in data.columns.items()}
             write_metadata(folder, self.job.model_ref, head=self.head, **metadata)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -16,7 +16,7 @@ from tuneline.console import progress
 from tuneline.data.example import SOURCE_IDS, Example
 from tuneline.data.formats.cells import Dropped
 from tuneline.data.formats.rows import Row, texts_in
-from tuneline.data.sources.splits import Rows
+from tuneline.data.sources.splits import TRAINED_ON, Rows
 from tuneline.errors import UserError
 
 _FILE = "examples.arrow"
@@ -63,7 +63,7 @@ class Examples:
     folder: Path
     counts: dict[str, Any]
     most: int | None = None  # only the first so many, for a smoke run
-    stride: int = 1  # only the rows that lie so far apart, for a sample
+    stride: float = 1  # only the rows that lie so far apart, for a sample
 
     @cached_property
     def _table(self) -> pa.Table:
@@ -77,7 +77,11 @@ class Examples:
 
     @cached_property
     def _chosen(self) -> np.ndarray:
-        return np.flatnonzero(self._table["row"].to_numpy() % self.stride == 0)[: self.most]
+        return (
+            np.flatnonzero(self._table["row"].to_numpy() % self.stride < 1)[: self.most]
+            if self.counts["kept"]
+            else np.arange(0)
+        )
 
     @property
     def rows(self) -> np.ndarray:
@@ -87,6 +91,15 @@ class Examples:
     @property
     def num_tokens(self) -> np.ndarray:
         return self._table["num_tokens"].to_numpy()[self._chosen]
+
+    def sample(self, rows: int) -> Examples:
+        """About so many rows, evenly spread."""
+        sampled = replace(self, stride=max(1, self.counts["kept"] / max(1, rows)))
+        return sampled if len(sampled) else self
+
+    def digest(self) -> str:
+        """Of all that the model is given and asked for."""
+        return storage.digest([storage.digest_file(self.folder / _FILE), self.most, self.stride])
 
     def highest_id(self) -> int:
         return max(int(ids.max(initial=0)) for ids in self._values("input_ids", _EXTRA + SOURCE_IDS))
@@ -174,11 +187,12 @@ def encode_rows(rows: Rows, split: str, encode: Encoder, key: Any) -> Examples:
 
     folder = storage.cached("examples", [rows.folder.name, split, key], fill)
     counts = storage.read_json(folder / "counts.json")
-    if not counts["kept"]:
+    if not counts["kept"] and split != "validation":
         reasons = ", ".join(f"{count} {reason}" for reason, count in counts["dropped"].items())
         if split == "train":
             raise UserError(f"no rows are left to train on: {reasons or 'there are none'}")
         hint = "too few different rows to hold any out; add rows or `eval_source`"
-        raise UserError(f"no rows are left to score: {reasons or hint}")
+        way_out = "; `--include-trained` scores those too" * (TRAINED_ON in counts["dropped"])
+        raise UserError(f"no rows are left to score: {reasons or hint}{way_out}")
     known = {name: facts[name] for name in ("labels", "also_in_train") if facts.get(name)}
     return Examples(folder, counts | known | {"unused": facts["unused"]})

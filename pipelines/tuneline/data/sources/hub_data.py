@@ -35,7 +35,7 @@ def hub_splits(ref: DatasetRef, data: Data, seed: int) -> dict[str, Callable[[],
         return {str(split): partial(_itself, rows) for split, rows in load().items()}
 
     def sample(split: str, stream: Any) -> Any:
-        most = limit if split == data.split else data.eval_limit or limit
+        most = limit if split == data.split else max(data.eval_limit or limit, data.validation_limit or 0)
         count = max(_SPARE * most, _LEAST_ROWS) if is_streamed(files.get(split, ())) else None
 
         def fill(folder: Path) -> None:

@@ -40,22 +40,25 @@ class DataRefs:
     data: Data
     sources: list[DatasetRef]
     test_source: DatasetRef | None
+    validation_source: DatasetRef | None = None
     trained_on: Columns = field(default_factory=dict)  # for `evaluate`: the `columns` of the model's stage
 
     @classmethod
     def of(cls, data: Data, documents: bool = False) -> DataRefs:
         revisions = dict.fromkeys(data.source, data.revision) if isinstance(data.revision, str) else data.revision or {}
         sources = [locate_data(source, data.name, revisions.get(source), documents) for source in data.source]
-        if data.eval_source is None:
-            return cls(data, sources, None)
-        same = dict(zip(data.source, sources, strict=True)).get(data.eval_source)
-        return cls(
-            data, sources, same or locate_data(data.eval_source, None, revisions.get(data.eval_source), documents)
-        )
+        located = dict(zip(data.source, sources, strict=True))
+
+        def other(source: str | None) -> DatasetRef | None:
+            if source is None:
+                return None
+            return located.get(source) or locate_data(source, None, revisions.get(source), documents)
+
+        return cls(data, sources, other(data.eval_source), other(data.validation_source))
 
     @property
     def refs(self) -> list[DatasetRef]:
-        return self.sources + ([self.test_source] if self.test_source else [])
+        return [*self.sources, *filter(None, (self.test_source, self.validation_source))]
 
     @property
     def columns(self) -> Columns:
@@ -67,6 +70,7 @@ class DataRefs:
         return self.data.model_dump(exclude={"revision"}) | {
             "source": [ref.digest for ref in self.sources],
             "eval_source": self.test_source and self.test_source.digest,
+            "validation_source": self.validation_source and self.validation_source.digest,
             "columns": self.columns,
         }
 

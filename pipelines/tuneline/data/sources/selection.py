@@ -1,4 +1,4 @@
-"""Which rows train and which test: splits, limits and the held-out cut."""
+"""Which rows are for training, validation and the test: splits, limits and the held-out cuts."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -18,10 +18,16 @@ from tuneline.errors import UserError, unknown
 from tuneline.recipe.sections import Data, as_list
 
 HELD_OUT_SHARE, _HELD_OUT_MOST = 0.1, 1000
+_VALIDATION_SHARE, _VALIDATION_LEAST, _VALIDATION_MOST = 0.05, 20, 2000
+_FEWEST_TO_CUT = 200  # rows; from fewer, no validation rows are cut unasked
+
+
+def text_hash(text: str) -> int:
+    return int.from_bytes(blake2b(text.encode(), digest_size=8).digest(), signed=True)
 
 
 def prompt_hash(row: Row, turns: int | None = 1) -> int:
-    return int.from_bytes(blake2b(prompt_of(row, turns).encode(), digest_size=8).digest(), signed=True)
+    return text_hash(prompt_of(row, turns))
 
 
 def labels_of(row: Row) -> list[str]:
@@ -78,6 +84,9 @@ class _Pool:
     def unused(self) -> list[str]:
         return [name for table, convert in self.parts for name in (*convert.unused, *table.passed_over)]
 
+    def has_usable_rows(self) -> bool:
+        return not all(isinstance(row, Dropped) for _, row in self.read(np.arange(self.size)))
+
     def shuffled(self, seed: int) -> np.ndarray:
         return np.random.default_rng(seed).permutation(self.size)
 
@@ -100,28 +109,87 @@ class Sample(NamedTuple):
     indices: np.ndarray
 
 
+Opened = list[tuple[DatasetRef, Splits]]
+
+
 def choose(formats: Sequence[RowFormat], source: DataRefs, seed: int, wanted: tuple[str, ...]) -> dict[str, Sample]:
     """Which rows of one `data` entry go to each split."""
     data, names, chosen, train = source.data, column_names(formats, source.columns), {}, None
-    whole = source.test_source is not None or "train" not in wanted
-    opened = [
-        (ref, open_splits(replace(ref, only_scored="train" not in wanted), data, names, seed)) for ref in source.sources
-    ]
+
+    def open_all(refs: list[DatasetRef], only_scored: bool) -> Opened:
+        return [(ref, open_splits(replace(ref, only_scored=only_scored), data, names, seed)) for ref in refs]
+
+    opened = open_all(source.sources, "train" not in wanted)
     if "train" in wanted:
         train = _Pool.of([_Split(*each, data.split) for each in opened], formats, source, True, None)
-        chosen["train"] = Sample(train, train.shuffled(seed)[: data.limit])
-    if "eval" not in wanted:
-        return chosen
-    if ref := source.test_source:
-        opened = [(ref, open_splits(replace(ref, only_scored=True), data, names, seed))]
-    pools = [pool for each in opened if (pool := _test_pool(*each, formats, source, whole, train))]
-    if pools or train is None:
-        pool = _Pool([part for pool in pools for part in pool.parts], [name for pool in pools for name in pool.splits])
-        return chosen | {"eval": Sample(pool, pool.shuffled(seed)[: data.eval_limit])}
-    order, held_out = _cut(train, train.shuffled(seed), data, turns=1)
-    if not len(held_out):  # as when all conversations open alike
-        order, held_out = _cut(train, train.shuffled(seed), data, turns=None)
-    return {"train": Sample(train, order[: data.limit]), "eval": Sample(train, held_out)}
+        chosen["train"] = Sample(train, train.shuffled(seed))
+    if "eval" in wanted:
+        whole = source.test_source is not None or train is None
+        tested = open_all([source.test_source], True) if source.test_source else opened
+        pools = [pool for each in tested if (pool := _test_pool(*each, formats, source, whole, train))]
+        if pools or train is None:
+            chosen["eval"] = _sample(pools, seed, data.eval_limit)
+        else:
+            count = max(1, min(data.eval_limit or _HELD_OUT_MOST, round(train.size * HELD_OUT_SHARE)))
+            order, held_out = _cut(train, chosen["train"].indices[: data.limit and 2 * (data.limit + count)], count)
+            chosen = {"train": Sample(train, order), "eval": Sample(train, held_out[: data.eval_limit])}
+    if "validation" in wanted and data.validation_limit != 0:
+        offered = open_all([source.validation_source], True) if source.validation_source else opened
+        if pools := _validation_pools(offered, formats, source, chosen):
+            chosen["validation"] = _sample(pools, seed, data.validation_limit or _VALIDATION_MOST)
+        else:
+            chosen |= _cut_validation(chosen["train"], data)
+    if train:
+        chosen["train"] = Sample(train, chosen["train"].indices[: data.limit])
+    return chosen
+
+
+def _sample(pools: list[_Pool], seed: int, limit: int | None) -> Sample:
+    pool = _Pool([part for pool in pools for part in pool.parts], [name for pool in pools for name in pool.splits])
+    return Sample(pool, pool.shuffled(seed)[:limit])
+
+
+def _validation_pools(
+    opened: Opened, formats: Sequence[RowFormat], source: DataRefs, chosen: dict[str, Sample]
+) -> list[_Pool]:
+    """Those that the recipe names, else the sources' own validation splits that have answers and no other use."""
+    data, pools = source.data, []
+    is_named = bool(source.validation_source or data.validation_split)
+    taken = {name: split for split in ("eval", "train") for name in chosen[split].pool.splits}
+    for ref, splits in opened:
+        usual = [name for name in (data.split.replace("train", "validation"), "validation") if name in splits]
+        free = [name for name in usual if (ref.digest, name) not in taken]
+        names = [data.validation_split] if data.validation_split else free[:1] or list(splits)[:is_named]
+        for name in names:
+            if use := taken.get((ref.digest, name)):
+                role = "trained on" if use == "train" else "the test rows, on which nothing is chosen"
+                raise UserError(f"the validation rows that are named in {ref.source} are also {role}")
+            try:
+                pool = _Pool.of(
+                    [_Split(ref, splits, name)], formats, source, not source.validation_source, chosen["train"].pool
+                )
+            except NoFormat:
+                if is_named:
+                    raise
+                continue
+            pools += [pool] if is_named or pool.has_usable_rows() else []
+    return pools
+
+
+def _cut_validation(train: Sample, data: Data) -> dict[str, Sample]:
+    """From the far end of the shuffled order, so that rows which `limit` leaves over are taken first."""
+    rows = min(len(train.indices), data.limit or len(train.indices))
+    if data.validation_limit:
+        count = min(data.validation_limit, max(len(train.indices) - rows, len(train.indices) // 2))
+    else:
+        count = min(max(round(rows * _VALIDATION_SHARE), _VALIDATION_LEAST), _HELD_OUT_MOST) * (rows >= _FEWEST_TO_CUT)
+    if not count:
+        return {}
+    order, held_out = _cut(train.pool, train.indices[: rows + 2 * count][::-1], count)
+    return {
+        "train": Sample(train.pool, order[::-1]),
+        "validation": Sample(train.pool, held_out[: data.validation_limit]),
+    }
 
 
 def _test_pool(
@@ -138,7 +206,7 @@ def _test_pool(
             if must_do or (known and any(table.first.keys() - known for table in split.open())):
                 raise
             continue
-        if must_do or not all(isinstance(row, Dropped) for _, row in pool.read(np.arange(pool.size))):
+        if must_do or pool.has_usable_rows():
             return pool
     return None
 
@@ -153,10 +221,8 @@ def _test_splits(splits: Splits, data: Data, whole: bool) -> list[str]:
     return [data.eval_split] if data.eval_split else found or list(splits)[:whole]
 
 
-def _cut(pool: _Pool, order: np.ndarray, data: Data, turns: int | None) -> tuple[np.ndarray, np.ndarray]:
+def _cut(pool: _Pool, order: np.ndarray, wanted: int, turns: int | None = 1) -> tuple[np.ndarray, np.ndarray]:
     """Hold out the first prompts of a shuffled order, each with all its rows. No label leaves train altogether."""
-    wanted = max(1, min(data.eval_limit or _HELD_OUT_MOST, round(len(order) * HELD_OUT_SHARE)))
-    order = order[: None if data.limit is None else 2 * (data.limit + wanted)]
     position = np.argsort(order)  # in `order`, of each row as it is read
     prompts, usable = np.zeros(len(order), np.int64), np.zeros(len(order), bool)
     last_with: dict[str, int] = {}
@@ -173,5 +239,7 @@ def _cut(pool: _Pool, order: np.ndarray, data: Data, turns: int | None) -> tuple
         if total < wanted and prompt not in stays and size <= len(order) // 2:
             held.append(prompt)
             total += size
+    if turns and not held:  # as when all conversations open alike
+        return _cut(pool, order, wanted, turns=None)
     held_out = np.isin(prompts, held) & usable
-    return order[~held_out], order[held_out][: data.eval_limit]
+    return order[~held_out], order[held_out]

@@ -1,8 +1,9 @@
-"""A stage's train and test rows, written once to the cache with an account of every row, column and file."""
+"""A stage's rows in each split, written once to the cache with an account of every row, column and file."""
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
@@ -15,10 +16,12 @@ from tuneline.data.formats.labels import ordered_labels
 from tuneline.data.formats.rows import Row, RowFormat
 from tuneline.data.sources.folders import files_by_split, visible_files
 from tuneline.data.sources.refs import DataRefs
-from tuneline.data.sources.selection import HELD_OUT_SHARE, Sample, choose, labels_of, prompt_hash
+from tuneline.data.sources.selection import HELD_OUT_SHARE, Sample, choose, labels_of, prompt_hash, text_hash
 from tuneline.errors import UserError
 
-SPLITS = ("train", "eval")
+SPLITS = ("train", "validation", "eval")
+TRAINED_ROWS = "trained_rows.npy"  # a hash of each row, which a model's folder keeps too
+TRAINED_ON = "trained on"
 _HELD_OUT_CHARACTERS = 500_000
 _ENCODER = json.JSONEncoder(default=str)  # a date among a call's arguments, from Parquet
 _MOST_NAMED = 100  # of the things that were not used
@@ -37,32 +40,46 @@ class Rows:
 
 
 def load_rows(
-    kind: str, formats: Sequence[RowFormat], sources: Sequence[DataRefs], seed: int, wanted: tuple[str, ...] = SPLITS
+    kind: str,
+    formats: Sequence[RowFormat],
+    sources: Sequence[DataRefs],
+    seed: int,
+    wanted: tuple[str, ...] = SPLITS,
+    trained: Path | None = None,
 ) -> Rows:
     """With only one split `wanted` nothing is held out: a tokenizer trains on every row, `evaluate` scores every row.
 
-    `kind` names the `formats` in the cache.
+    `kind` names the `formats` in the cache. Test rows whose hashes are in the file `trained` are dropped.
     """
 
     def fill(folder: Path) -> None:
-        class_names, opened = [], []
-        with (folder / "train.jsonl").open("w") as train, (folder / "eval.jsonl").open("w") as test:
-            writers = {"train": _Writer(train), "eval": _Writer(test)}
+        class_names, opened, validations = [], [], []
+        with ExitStack() as files:
+            writers = {split: _Writer(files.enter_context((folder / f"{split}.jsonl").open("w"))) for split in SPLITS}
+            writers["eval"].trained = set(np.load(trained).tolist()) if trained else set()
             for source in sources:
                 with source.unchanged():
                     chosen = choose(formats, source, seed, wanted)
+                    opened.append([split for part in chosen.values() for split in part.pool.splits])
+                    validations.append({"validation": chosen.pop("validation")} if "validation" in chosen else {})
                     _write(chosen, source, writers)
                 class_names += [name for _, convert in chosen[wanted[0]].pool.parts for name in convert.class_names]
-                opened.append([split for part in chosen.values() for split in part.pool.splits])
+            writers["validation"].learnable = writers["train"].labels.keys()
+            for source, chosen in zip(sources, validations, strict=True):
+                if chosen:
+                    with source.unchanged():
+                        _write(chosen, source, writers)
         facts: dict[str, Any] = {split: writer.facts() for split, writer in writers.items()}
-        facts["eval"]["also_in_train"] = int(np.isin(writers["eval"].prompts, writers["train"].prompts).sum())
+        for split in ("eval", "validation"):
+            facts[split]["also_in_train"] = int(np.isin(writers[split].prompts, writers["train"].prompts).sum())
         class_names = list(dict.fromkeys(map(spelling, class_names)))
         facts |= {"class_names": class_names, "opened": opened}
         facts["labels"] = ordered_labels([*facts["train"]["labels"], *facts["eval"]["labels"]], class_names)
+        np.save(folder / TRAINED_ROWS, np.array(writers["train"].hashes, np.int64))
         storage.write_json(folder / "facts.json", facts)
 
     key = [storage.code_digest(), kind, seed, wanted, [source.identity() for source in sources]]
-    folder = storage.cached("rows", key, fill)
+    folder = storage.cached("rows", [*key, trained and storage.digest_file(trained)], fill)
     facts = storage.read_json(folder / "facts.json")
     for source, opened in zip(sources, facts["opened"], strict=True):  # a file that is no data is not in the key
         facts[wanted[0]]["unused"] += _unused_files(source, opened)
@@ -94,11 +111,23 @@ class _Writer:
     unused: dict[str, None] = field(default_factory=dict)
     conversations: bool = False
     plain_prompts: bool = False
+    hashes: list[int] = field(default_factory=list)
+    trained: Collection[int] = ()  # hashes of rows to drop
+    learnable: Collection[str] | None = None  # the labels that a row may have
 
     def add(self, where: str, row: Row | Dropped) -> None:
         if isinstance(row, Dropped):
             self.dropped[str(row)] += 1
-            return
+        elif self.learnable is not None and not all(label in self.learnable for label in labels_of(row)):
+            self.dropped["no training row has its label"] += 1
+        elif (digest := text_hash(line := _ENCODER.encode(row))) in self.trained:
+            self.dropped[TRAINED_ON] += 1
+        else:
+            self.file.write(line + "\n")
+            self.hashes.append(digest)
+            self._count(where, row)
+
+    def _count(self, where: str, row: Row) -> None:
         for label in labels_of(row):
             self.labels[label] += 1
             first, there = self.spellings.setdefault(label.casefold(), (label, where))
@@ -108,7 +137,6 @@ class _Writer:
         is_plain = isinstance(row.get("prompt"), str) and "system" not in row
         self.plain_prompts |= is_plain
         self.conversations |= "messages" in row or ("prompt" in row and not is_plain)
-        self.file.write(_ENCODER.encode(row) + "\n")
 
     def facts(self) -> dict[str, Any]:
         counts = {"rows": len(self.prompts) + self.dropped.total(), "dropped": self.dropped, "labels": self.labels}

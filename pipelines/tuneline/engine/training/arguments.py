@@ -10,6 +10,7 @@ from tuneline.errors import UserError, blame
 from tuneline.recipe.sections import Train
 
 _FOR_THE_LOOP = {"gradient_accumulation_steps", "logging_steps", "save_steps", "save_total_limit"}
+_FOR_THE_LOOP |= {"eval_steps", "load_best_model_at_end", "metric_for_best_model", "early_stopping_patience"}
 
 
 def training_arguments(
@@ -37,7 +38,7 @@ def check_arguments(train: Train, precision: str) -> None:
     """Try the optimizer and the schedule on one weight, so that a mistake in them stops a recipe before it starts."""
     with blame("train", ValueError, TypeError, ImportError, KeyError):
         if train.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):
-            raise UserError("that schedule follows held-out scores, and nothing is tuned on those")
+            raise UserError("a schedule that follows the validation scores is not supported")
         if any(word in train.optim for word in ("schedule_free", "lomo", "layerwise")):
             raise UserError(f"the optimizer {train.optim} needs a training step of its own")
         arguments = training_arguments(train, 0, precision, ".")

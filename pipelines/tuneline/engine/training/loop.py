@@ -1,8 +1,7 @@
 """The training loop, for every kind of stage and both engines."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,26 +14,20 @@ from tuneline import storage
 from tuneline.console import say
 from tuneline.devices import processes
 from tuneline.devices.device import current_device, is_out_of_memory
+from tuneline.engine.training.best import BestWeights
 from tuneline.engine.training.checkpoints import STATE, Checkpoints
 from tuneline.engine.training.engine import Engine
 from tuneline.engine.training.events import EventLog
 from tuneline.engine.training.monitor import Monitor
 from tuneline.engine.training.optimization import Optimization, required_files
-from tuneline.engine.training.steps import MicroBatch, Step, StepSource
-from tuneline.errors import Interrupted, UserError
+from tuneline.engine.training.steps import MicroBatch, Step, StepSource, in_steps
+from tuneline.engine.training.validation import Point, Selection, Validation
+from tuneline.errors import Diverged, Interrupted, UserError
 from tuneline.models.load import without_adapter
 from tuneline.recipe.sections import Train
 
 _LOGGED_POINTS = 200
 _MOST_OVERFLOWS = 30  # in one step; each halves the loss scale, which starts at 2**16
-
-
-@dataclass(frozen=True)
-class Validation:
-    """Every so many `steps`, and after the last, the loop stops to call `score` and records what that returns."""
-
-    steps: int
-    score: Callable[[], dict[str, float]]
 
 
 class Loop:
@@ -47,39 +40,41 @@ class Loop:
         source: StepSource,
         seed: int,
         checkpoints: Checkpoints,
-        events: Path,
+        events: Callable[[Sequence[dict[str, Any]]], EventLog],
+        validation: Validation | None = None,
     ) -> None:
         self.engine, self.source, self.seed, self.checkpoints = engine, source, seed, checkpoints
-        self.device, self.optimization = current_device(), optimization
+        self.device, self.optimization, self.best = current_device(), optimization, BestWeights(optimization)
         state: dict[str, Any] = {}
         if checkpoint := checkpoints.latest([STATE, *required_files()]):
+            self.best.load(checkpoint)
             self.optimization.load(checkpoint)
             state = storage.read_json(checkpoint / STATE)
         self.done: int = state.get("global_step", 0)
-        self.events = EventLog(events, state.get("log_history", ()))
+        self.events = events(state.get("log_history", ()))
         self.unlogged = [torch.tensor(sums, device=self.device.torch_device) for sums in state.get("unlogged", ())]
+        self.selection = validation and Selection(validation, [Point(*point) for point in state.get("validations", ())])
         self.monitor = Monitor()
 
-    def run(self, train: Train, validation: Validation | None = None) -> None:
-        total, monitor = self.source.total, self.monitor
-        logging_steps = _in_steps(train.logging_steps, total) or max(1, total // _LOGGED_POINTS)
-        save_steps = _in_steps(train.save_steps, total)
-        if self.done:
-            say(f"  resuming from step {self.done:,} of {total:,}")
-            self.events.add("resume", self.done)
+    def run(self, train: Train) -> None:
+        total, monitor, selection = self.source.total, self.monitor, self.selection
+        logging_steps = in_steps(train.logging_steps, total) or max(1, total // _LOGGED_POINTS)
+        save_steps, stopped = in_steps(train.save_steps, total), selection and selection.stopped
+        self.events.start(self.done, total)
         self.engine.has_stepped = self.done > 0
         self.optimization.wrapped.train()
         self.engine.start()
         with monitor.watching(total, self.done):
-            while self.done < total:
+            while self.done < total and not stopped:
                 step = self.source.step(self.done)
                 update = self.train_step(step)
                 self.done += 1
                 last = self.done == total
                 if self.done == 1 or self.done % logging_steps == 0 or last:
                     self._log(update)
-                if validation and (self.done % validation.steps == 0 or last):
-                    self.events.add("validation", self.done, **validation.score())
+                if selection and (self.done % selection.validation.steps == 0 or last):
+                    self._validate(selection)
+                    last |= bool(stopped := selection.stopped)
                 stop_signal = monitor.step_done(sum(example.num_tokens for example in step.values()))
                 if stop_signal:
                     say("  saving before stopping")
@@ -89,6 +84,23 @@ class Loop:
                 if not last and (monitor.save_is_due or (save_steps and self.done % save_steps == 0)):
                     self._checkpoint()
         self._require_finite_weights()
+        if stopped:
+            say(f"  stopping at step {self.done:,} of {total:,}, as {stopped}")
+        if selection and selection.points and selection.kept.step < self.done:
+            say(f"  keeping step {selection.kept.step:,}, whose validation {selection.validation.metric} was better")
+            self.best.swap()
+
+    def _validate(self, selection: Selection) -> None:
+        validation = selection.validation
+        with self.monitor.validating():
+            scores = validation.score()
+            if not all(map(math.isfinite, scores.values.values())):
+                raise self._diverged("the validation scores are not finite")
+            selection.add(self.done, self.source.total, scores)
+            if validation.keeps_best and selection.best.step == self.done < self.source.total:
+                self.best.take()
+        self.monitor.validation = f"validation {validation.metric} {scores.values[validation.metric]:.4f}"
+        self.events.add("validation", self.done, **scores.values)
 
     def train_step(self, step: Step) -> dict[str, Any]:
         """Where fp16's gradients overflow, the stock trainers skip the step. It is done again at a lower loss scale."""
@@ -139,20 +151,20 @@ class Loop:
             self._require_finite_weights()
             unlogged = self._gather_unlogged().tolist()
             state = {"global_step": self.done, "log_history": self.events.events, "unlogged": unlogged}
-            self.checkpoints.save(self.done, state, self.optimization.save)
+            state["validations"] = self.selection.points if self.selection else []
+            self.checkpoints.save(self.done, state, self._write)
         self.events.add("checkpoint", self.done)
+
+    def _write(self, folder: Path) -> None:
+        self.optimization.save(folder)
+        self.best.save(folder)
 
     def _require_finite_weights(self) -> None:
         if not self.optimization.weights_are_finite():
             raise self._diverged("the weights are no longer finite")
 
-    def _diverged(self, symptom: str) -> UserError:
+    def _diverged(self, symptom: str) -> Diverged:
         saved = self.checkpoints.saved()
         kept = f" The last good checkpoint is {saved[-1]}." if saved else ""
         advice = "Lower `train.learning_rate`, or try `precision: fp32`."
-        return UserError(f"training diverged: {symptom} at step {self.done}. {advice}{kept}")
-
-
-def _in_steps(setting: float | None, total: int) -> int:
-    """As in `TrainingArguments`, a value below 1 is a share of the run."""
-    return 0 if setting is None else math.ceil(setting * total if setting < 1 else setting)
+        return Diverged(f"training diverged: {symptom} at step {self.done}. {advice}{kept}")

@@ -19,6 +19,7 @@ class Monitor:
     def __init__(self) -> None:
         self.signal, self.tokens, self.save_is_due = 0, 0, False
         self.loss: float | None = None
+        self.validation, self.validation_seconds = "", 0.0
         self._keep_ceiling = current_device().memory_ceiling()
         self._advance: Callable[..., None] = lambda *_: None
         self._started = time.monotonic()
@@ -42,11 +43,20 @@ class Monitor:
         now = time.monotonic()
         self.tokens += tokens
         speed = self.tokens / (now - self._started)
-        self._advance(1, "" if self.loss is None else f"loss {self.loss:.4f}  {speed:,.0f} tokens/s")
+        self._advance(
+            1, "" if self.loss is None else f"loss {self.loss:.4f}  {speed:,.0f} tokens/s  {self.validation}".rstrip()
+        )
         self._keep_ceiling()
         stop_signal, due = processes.largest([self.signal, now > self._next_save])
         self.save_is_due = bool(due)
         return stop_signal
+
+    @contextmanager
+    def validating(self) -> Iterator[None]:
+        current_device().synchronize()
+        started = time.monotonic()
+        yield
+        self.validation_seconds += time.monotonic() - started
 
     @contextmanager
     def saving(self) -> Iterator[None]:

@@ -68,25 +68,43 @@ class Optimization:
             return clip_in_next_step(self.optimizer.optimizer, limit)
         return self.accelerator.clip_grad_norm_(self.weights, limit or math.inf)
 
-    def weights_are_finite(self) -> bool:
+    def trained_shards(self) -> list[Tensor]:
+        """This process's part of each trained weight, sharing its memory."""
         weights = [weight.detach() for weight in self._trained().values()]
-        shards = [weight.to_local() if hasattr(weight, "to_local") else weight for weight in weights]
-        finite = bool(torch.stack([shard.sum() for shard in shards]).isfinite().all())
+        return [weight.to_local() if hasattr(weight, "to_local") else weight for weight in weights]
+
+    def weights_are_finite(self) -> bool:
+        finite = bool(torch.stack([shard.sum() for shard in self.trained_shards()]).isfinite().all())
         return not processes.largest([not finite])[0]
 
-    def save(self, folder: Path) -> None:
-        """Every process takes part."""
+    def save_weights(self, folder: Path) -> None:
+        """Every process takes part. DeepSpeed's files hold its optimizer too."""
         if self.deepspeed:
             self.wrapped.save_checkpoint(str(folder), exclude_frozen_parameters=self._has_adapter)
         elif self.fsdp:
-            plugin = self.accelerator.state.fsdp_plugin
-            utils.save_fsdp_model(plugin, self.accelerator, self.wrapped, str(folder), adapter_only=True)
-            utils.save_fsdp_optimizer(plugin, self.accelerator, self.optimizer, self.wrapped, str(folder))
+            utils.save_fsdp_model(self._plugin, self.accelerator, self.wrapped, str(folder), adapter_only=True)
         elif processes.rank() == 0:
             # Just what is trained, under its name in memory: the rest is rebuilt, and stock files can rename weights.
             save_file(
                 {name: weight.detach().contiguous() for name, weight in self._trained().items()}, folder / _WEIGHTS
             )
+
+    def load_weights(self, folder: Path) -> None:
+        if self.deepspeed:
+            deepspeed_load_checkpoint(self.wrapped, str(folder), load_module_strict=not self._has_adapter)
+        elif self.fsdp:
+            utils.load_fsdp_model(self._plugin, self.accelerator, self.wrapped, str(folder), adapter_only=True)
+        else:
+            saved = load_file(folder / _WEIGHTS)
+            for name, weight in self._trained().items():
+                # 0.2.0 took the language model out of some multimodal models.
+                weight.detach().copy_(saved[name if name in saved else name.replace("language_model.", "")])
+
+    def save(self, folder: Path) -> None:
+        self.save_weights(folder)
+        if self.fsdp:
+            utils.save_fsdp_optimizer(self._plugin, self.accelerator, self.optimizer, self.wrapped, str(folder))
+        elif not self.deepspeed and processes.rank() == 0:
             torch.save(self.optimizer.state_dict(), folder / _OPTIMIZER)
         if processes.rank() == 0:
             torch.save(self.scheduler.state_dict(), folder / _SCHEDULER)
@@ -94,17 +112,10 @@ class Optimization:
                 torch.save(self.accelerator.scaler.state_dict(), folder / _SCALER)
 
     def load(self, folder: Path) -> None:
-        if self.deepspeed:
-            deepspeed_load_checkpoint(self.wrapped, str(folder), load_module_strict=not self._has_adapter)
-        elif self.fsdp:
-            plugin = self.accelerator.state.fsdp_plugin
-            utils.load_fsdp_model(plugin, self.accelerator, self.wrapped, str(folder), adapter_only=True)
-            utils.load_fsdp_optimizer(plugin, self.accelerator, self.optimizer, self.wrapped, str(folder))
-        else:
-            saved = load_file(folder / _WEIGHTS)
-            for name, weight in self._trained().items():
-                # 0.2.0 took the language model out of some multimodal models.
-                weight.detach().copy_(saved[name if name in saved else name.replace("language_model.", "")])
+        self.load_weights(folder)
+        if self.fsdp:
+            utils.load_fsdp_optimizer(self._plugin, self.accelerator, self.optimizer, self.wrapped, str(folder))
+        elif not self.deepspeed:
             state = torch.load(folder / _OPTIMIZER, "cpu", weights_only=True)
             self.optimizer.load_state_dict(_without_idle_weights(state, self.optimizer.param_groups))
         self.scheduler.load_state_dict(torch.load(folder / _SCHEDULER, weights_only=True))
@@ -118,6 +129,10 @@ class Optimization:
             return self.wrapped, self.accelerator.get_state_dict(self.wrapped)
         self.accelerator.unwrap_model(self.wrapped, keep_fp32_wrapper=False)  # takes autocast off again
         return self.model, self.model.state_dict()
+
+    @property
+    def _plugin(self) -> Any:
+        return self.accelerator.state.fsdp_plugin
 
     @property
     def _has_adapter(self) -> bool:

@@ -82,7 +82,7 @@ class PackedEngine(Engine):
         return self.objective_sums(outputs, batch.targets, aux_loss, examples)
 
     def fit_to_device(self, source: StepSource, budgets: memory.Budgets) -> None:
-        spec, heaviest = budgets.spec, list(map(self._with_any_reference, source.heaviest_step()))
+        spec, heaviest = budgets.spec, self._for_trials(source.heaviest_step())
         self.heaviest = heaviest[: -(-len(heaviest) // processes.count())]
         on_a_gpu = self.device.has_cuda_graphs and self.is_independent
         replaying = on_a_gpu and source.total >= graphs.STEPS_TO_REPAY_GRAPHS and not self.why_no_graphs(heaviest[-1])
@@ -99,7 +99,7 @@ class PackedEngine(Engine):
         if replaying and self.budget.activation_checkpointing:  # which keeps the random state on the host
             self.rounding = None
         elif replaying:
-            self.first_step = list(map(self._with_any_reference, source.step(0).values()))
+            self.first_step = self._for_trials(list(source.step(0).values()))
 
         wanted = spec.train.torch_compile
         if wanted is None:
@@ -179,10 +179,11 @@ class PackedEngine(Engine):
         fitting = np.searchsorted(np.cumsum(list(map(self.size, self.heaviest))), tokens, side="right")
         return self.heaviest[: max(1, int(fitting))]
 
-    def _with_any_reference(self, example: Example) -> Example:
-        """For trials, since the real one is scored only once the budget is known."""
-        scores = {REFERENCE: np.zeros(len(example.branches()))}
-        return example.with_extras(**scores) if self.objective.needs.reference else example
+    def _for_trials(self, step: Sequence[Example]) -> list[Example]:
+        """With any reference, since the real one is scored only once the budget is known."""
+        if self.objective.needs.reference:
+            step = [example.with_extras(**{REFERENCE: np.zeros(len(example.branches()))}) for example in step]
+        return list(self.objective.in_step(step))
 
 
 def _completion_log_probs(packed: PackedModel, batch: Batch) -> Tensor:

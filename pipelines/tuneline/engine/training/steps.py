@@ -80,6 +80,11 @@ class StepLoader:
         return [self.transform(self.dataset[index], 0, index) for index in indices]
 
 
+def in_steps(setting: float | None, total: int) -> int:
+    """As in `TrainingArguments`, a value below 1 is a share of the run."""
+    return 0 if setting is None else math.ceil(setting * total if setting < 1 else setting)
+
+
 @lru_cache(maxsize=1)
 def _order(count: int, seed: int | None) -> np.ndarray:
     if seed is None:
@@ -103,7 +108,7 @@ def micro_batches(
 
     With `in_step` every process gets as many, as sharded models need.
     """
-    world = processes.count()
+    world, step = processes.count(), dict(zip(step, objective.in_step(list(step.values())), strict=True))
     indices = sorted(step, key=sizes.__getitem__, reverse=True)  # dealt out, this evens the processes' loads
     shares = [group_packed(indices[rank::world], sizes, budget) for rank in range(world)]
     scale = world / sum(map(objective.weight, step.values()))

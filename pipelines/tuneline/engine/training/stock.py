@@ -91,7 +91,8 @@ class StockEngine(Engine):
         """The stock means, made sums again."""
         # TRL would gather its metrics, which fails where the processes have unequal numbers of rows.
         alone = [(self.trainer.accelerator, name, lambda values: values) for name in ("gather", "gather_for_metrics")]
-        with patch_attrs(alone):
+        own = [(self.trainer, name, value) for name, value in self.stock.trl_attributes(examples).items()]
+        with patch_attrs([*alone, *own]):
             loss = self.trainer.compute_loss(wrapped, self._collate(examples))
         logs: dict[str, float] = {}
         self.trainer.log(logs)  # TRL adds its metrics to them

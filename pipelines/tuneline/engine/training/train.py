@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from tuneline import storage
 from tuneline.console import say
 from tuneline.devices.device import current_device
 from tuneline.devices.sharding import gathered_head
@@ -17,12 +18,14 @@ from tuneline.engine.training import memory
 from tuneline.engine.training.arguments import training_arguments
 from tuneline.engine.training.checkpoints import Checkpoints
 from tuneline.engine.training.engine import Engine
-from tuneline.engine.training.loop import Loop, Validation
+from tuneline.engine.training.events import EventLog
+from tuneline.engine.training.loop import Loop
 from tuneline.engine.training.optimization import Optimization
 from tuneline.engine.training.packed import PackedEngine
 from tuneline.engine.training.padded import PaddedEngine
 from tuneline.engine.training.reference import WithReference, score_reference
 from tuneline.engine.training.steps import StepSource
+from tuneline.engine.training.validation import Point, Validation
 from tuneline.errors import UserError
 from tuneline.objectives.base import Objective
 from tuneline.recipe.schema import Trained
@@ -34,6 +37,7 @@ class Result:
     model: Any  # as it must be called: wrapped if it is sharded
     weights: dict[str, Tensor]  # whole, in the first process
     report: dict[str, Any]  # for metrics.json
+    points: list[Point]
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,8 @@ class Training:
     checkpoints: Checkpoints
     events: Path
     validation: Validation | None = None
+    listener: Callable[[dict[str, Any]], None] = lambda _: None  # hears each event
+    shared: Checkpoints | None = None  # with the other trials of a sweep
 
     def run(self) -> Result:
         """Train the model in place, from its latest checkpoint if it has one."""
@@ -59,15 +65,17 @@ class Training:
             optimization = Optimization(engine.trainer, source.total)  # which may shard or round the weights
             if self.objective.needs.reference:
                 score = partial(score_reference, engine, optimization.wrapped, source, self.scorer.precision)
-                source = WithReference(source, dict(self.checkpoints.remember("reference", score)))
-            loop = Loop(engine, optimization, source, self.seed, self.checkpoints, self.events)
+                source = WithReference(source, dict(self._remember_reference(score)))
+            events = partial(EventLog, self.events, self.listener)
+            loop = Loop(engine, optimization, source, self.seed, self.checkpoints, events, self.validation)
             resumed_from = loop.done
-            loop.run(self.spec.train, self.validation)
+            loop.run(self.spec.train)
         config.update(untouched)
 
         seconds = time.monotonic() - started
         speed = {
             "train_seconds": seconds,
+            "validation_seconds": loop.monitor.validation_seconds,
             "tokens_per_second": loop.monitor.tokens / seconds,
             "peak_memory_bytes": device.peak_memory(),
         }
@@ -76,10 +84,24 @@ class Training:
             "resumed_from_step": resumed_from,
             "steps": loop.done,
             "history": loop.events.of_kind("log"),
+            "validation": loop.events.of_kind("validation"),
+            "best_step": loop.done,
         }
-        if self.validation:
-            report["validation"] = loop.events.of_kind("validation")
-        return Result(*loop.optimization.finish(), report | {"speed": speed})
+        points = loop.selection.points if loop.selection else []
+        report |= loop.selection.report() if loop.selection and points else {}
+        return Result(*loop.optimization.finish(), report | {"speed": speed}, points)
+
+    def _remember_reference(self, score: Callable[[], Any]) -> Any:
+        """Trials share it if their first epochs have the same steps."""
+        if self.shared in (None, self.checkpoints):
+            return self.checkpoints.remember("reference", score)
+        source, train = self.source, self.spec.train
+        steps = [
+            list(source.step(0)),
+            min(source.total, source.steps_per_epoch),
+            train.dataloader_drop_last * source.total,
+        ]
+        return (self.shared or self.checkpoints).remember(f"reference-{storage.digest(steps)[:8]}", score)
 
     def engine(self) -> Engine:
         """Fitted to the device."""

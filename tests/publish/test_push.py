@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from importlib import import_module
 
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from huggingface_hub import HfApi, constants
@@ -70,6 +71,14 @@ def test_files_that_would_shadow_the_model_go_in_the_same_commit(tour, hub):
     tuneline.push(tour.folder / "dpo", "me/model")  # an adapter on a local base, so it arrives merged
     assert repo.commits == 1 and not repo.files.keys() & set(stale)
     assert repo.files.keys() >= {".gitattributes", "paper.pdf", "model.safetensors", "recipe.lock.yaml"}
+
+
+@pytest.mark.slow
+def test_an_adapter_on_a_quantized_base_arrives_merged_in_fp32(tmp_path, tiny, hub):
+    stage = quick("sft", tiny("llama", dtype=torch.bfloat16), "sample:instructions", lora={}, quantization="4bit")
+    tuneline.push(tuneline.run(write_recipe(tmp_path, only=stage), tmp_path / "run").folder / "only", "me/model")
+    weights = safetensors.torch.load(hub.repos["me/model"].files["model.safetensors"])
+    assert {weight.dtype for weight in weights.values()} == {torch.float32}
 
 
 @pytest.mark.parametrize(

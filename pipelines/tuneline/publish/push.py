@@ -20,6 +20,7 @@ from tuneline.errors import UserError, blame
 from tuneline.models.locate import LOCK, METADATA, PROCESSOR_FILES, ModelRef, pin_model
 from tuneline.publish import LOCAL_MODEL
 from tuneline.recipe import documents
+lazy from tuneline.devices.device import DTYPES
 lazy from tuneline.models.merge import save_merged
 lazy from tuneline.publish.card import write_card
 
@@ -66,7 +67,8 @@ def _loadable_anywhere(model: ModelRef, scratch: Path) -> Path:
     if base is None or base.folder is None:
         return model.folder
     say("merging the adapter, since its base model is only on this machine")
-    save_merged(model, scratch / "model")
+    # Rounding a quantized base's sum to half precision can undo part of the training.
+    save_merged(model, scratch / "model", DTYPES["fp32"] if model.metadata.get("quantization") else None)
     shutil.copyfile(model.folder / LOCK, scratch / "model" / LOCK)
     write_card(scratch / "model", documents.read(model.folder / LOCK))
     return scratch / "model"

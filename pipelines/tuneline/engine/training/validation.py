@@ -88,6 +88,7 @@ class Selection:
     def report(self) -> dict[str, Any]:
         return {
             "best_step": self.kept.step,
+            "validation_rows": self.kept.rows,
             "metric_for_best_model": self.validation.metric,
             "overfitted_after": self.best.step if self.has_overfitted else None,
             "stopped_early": self.stopped,

@@ -115,6 +115,7 @@ def selection_of(losses, **options):
 def test_the_last_step_is_kept_unless_an_earlier_one_is_better_beyond_noise():
     assert selection_of([2.0, 1.0, 1.01]).kept.step == 3
     assert selection_of([2.0, 1.0, 1.2]).kept.step == 2
+    assert selection_of([200.0, 100.0, 100.1]).kept.step == 3  # beyond noise, but next to nothing
     assert [selection_of([2, 1, 1.1, 1.2][:count], patience=2).stopped for count in (3, 4)] == [
         None,
         "it stopped improving",

@@ -251,7 +251,7 @@ class Merge(Section):
     model: str
     revision: Annotated[str | None, Affects.NOTHING] = None
     precision: Annotated[Precision, Affects.TRAINING] = "auto"
-    """The dtype to save in. Default: the base model's, or fp32 if that would cost more than 0.01 of held-out loss."""
+    """The dtype to save in. Default: the base model's, or fp32 if that would change the held-out loss by over 0.01."""
 
 
 Stage = Tokenizer | Mlm | Classification | Tagging | Translation | Clm | Sft | Dpo | Merge

@@ -34,7 +34,7 @@ from tuneline.stages.earlier import earlier_stages
 
 _PROBE = "The merged model has to say what the adapter said, 1 2 3."
 _SCORED_TOKENS, _BATCH_TOKENS = 4096, 1024  # each batch takes the whole model through memory
-_MOST_LOSS = 0.01  # that rounding the sum may cost
+_MOST_LOSS = 0.01  # by which rounding the sum may change it, either way: after DPO it has the rejected replies' too
 
 
 class Merge(Stage):
@@ -97,13 +97,13 @@ class Merge(Stage):
             model, _, precision, after = loaded(ModelRef(str(folder), None, adapter.trust_remote_code), saved)
             coarsest = self._precision() if saved == "fp32" else saved  # which says how much rounding explains
             require_same_logits(model, layout, probe, logits | {"precision": coarsest}, folder, precision)
-            if (cost := after.values.get("loss", 0) - before.values.get("loss", 0)) <= _MOST_LOSS:
+            if (change := abs(after.values.get("loss", 0) - before.values.get("loss", 0))) <= _MOST_LOSS:
                 break
-            say(f"  in {saved} the merged model has {cost:.3f} more held-out loss than the adapter")
+            say(f"  in {saved} the merged model's held-out loss is {change:.3f} from the adapter's")
         report = before_and_after(before, after) | {"precision": saved, "warnings": [], "findings": []}
-        if cost > _MOST_LOSS:
+        if change > _MOST_LOSS:
             advice = " Try `precision: fp32`." * (saved != "fp32")
-            report["findings"] = [f"Merging raised the held-out loss by {cost:.3f}.{advice}"]
+            report["findings"] = [f"Merging changed the held-out loss by {change:.3f}.{advice}"]
         return report
 
 

@@ -8,6 +8,8 @@ from tuneline.evaluation.intervals import Scores, interval
 from tuneline.evaluation.verdicts import is_lower_better, judged
 
 _BEHIND = 2  # validations in a row at which a trial must be worse than its rival to be stopped
+# Shares of the metric. Two nearly equal models can differ the same way on every row, and so beyond noise.
+_LEAST_GAIN, _LEAST_LEAD = 0.002, 0.01
 
 
 class Point(NamedTuple):
@@ -31,11 +33,9 @@ class Validation:
     patience: int | None = None
     rival: Sequence[Point] | None = None  # in a sweep: the validations of the best trial so far
 
-    def is_better(self, point: Point, other: Point) -> bool:
-        return point.value < other.value if is_lower_better(self.metric) else point.value > other.value
-
-    def is_clearly_better(self, point: Point, other: Point) -> bool:
-        return judged(self.metric, interval(point.draws, other.draws), point.rows) == "better"
+    def is_clearly_better(self, point: Point, other: Point, least: float) -> bool:
+        is_large = abs(point.value - other.value) > least * abs(other.value)
+        return is_large and judged(self.metric, interval(point.draws, other.draws), point.rows) == "better"
 
 
 @dataclass
@@ -62,7 +62,7 @@ class Selection:
 
     @property
     def has_overfitted(self) -> bool:
-        return self.validation.is_clearly_better(self.best, self.points[-1])
+        return self.validation.is_clearly_better(self.best, self.points[-1], _LEAST_GAIN)
 
     @property
     def kept(self) -> Point:
@@ -83,7 +83,9 @@ class Selection:
     def _is_behind(self, point: Point) -> bool:
         """Beside the rival as it was no further into its own run. Early on, a trial may only be slow to start."""
         earlier = [other for other in self.validation.rival or () if other.share <= point.share]
-        return point.share >= 0.25 and bool(earlier) and self.validation.is_clearly_better(earlier[-1], point)
+        return (
+            point.share >= 0.25 and bool(earlier) and self.validation.is_clearly_better(earlier[-1], point, _LEAST_LEAD)
+        )
 
     def report(self) -> dict[str, Any]:
         return {

@@ -23,7 +23,7 @@ def tfidf_predictions(
     if max(features.shape) * classes <= _MOST_FOR_LBFGS:
         classifier = LogisticRegression(alpha=0.1, max_iter=1000)
     else:
-        classifier = SGDClassifier(alpha=0.1 / len(labels), max_iter=5, tol=None, random_state=0)
+        classifier = SGDClassifier(max_iter=5, tol=None, random_state=0)
     classifier.fit(features, labels, sample_weight=np.take(weights, labels) if weights else None)
     tests, rows = vectorizer.transform(scored), _MOST_FOR_LBFGS // classes
     return np.concatenate([classifier.predict(tests[first : first + rows]) for first in range(0, tests.shape[0], rows)])

@@ -117,6 +117,14 @@ def test_an_empty_reply_is_no_stop_and_bad_replies_are_named(tmp_path, tiny, mon
     assert [line.partition(". Try")[0] for line in metrics["findings"]] == starts
 
 
+def test_dpo_is_not_blamed_for_repeating_that_it_began_with(tmp_path, tiny, monkeypatch):
+    replies = [{"prompt": "", "reply": "so it goes on " * 9, "tokens": 36, "stopped": False}] * 4
+    monkeypatch.setattr(ChatStage, "_greedy", lambda *_: replies)
+    stage = quick("dpo", tiny("gpt2"), {"source": "sample:preferences", "eval_limit": 4})
+    (finding,) = run_one(tmp_path, stage).metrics["only"]["findings"]
+    assert finding.endswith("4 did before this stage. Try more SFT first.")
+
+
 def test_forgetting_shows_on_the_earlier_stages_test_rows(tmp_path, tiny):
     noise = write_rows(tmp_path / "noise.jsonl", [{"prompt": f"{n}", "completion": " z" * 20} for n in range(20)])
     first, second = quick("sft", tiny("gpt2"), "sample:instructions", 20), quick("sft", "stage:first", noise, 10)

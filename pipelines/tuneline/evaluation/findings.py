@@ -37,7 +37,9 @@ def _replies(stage: dict[str, Any], spec: Any) -> Iterator[str]:
     if empty := replies.count(""):
         yield f"{empty} of {len(replies)} replies are empty. Try a lower `train.learning_rate`."
     if (repeating := sum(map(repeats_itself, replies))) >= _REPEATING * len(replies):
-        yield f"{repeating} of {len(replies)} replies repeat themselves. {advice}"
+        earlier = sum(repeats_itself(answer["reply"]) for answer in stage["details"]["before"]["replies"])
+        inherited = f"{earlier} did before this stage. Try more SFT first." if is_dpo and earlier >= repeating else ""
+        yield f"{repeating} of {len(replies)} replies repeat themselves. {inherited or advice}"
     if "stop_rate" in stage["before"] and _is_worse("stop_rate", stage["change_intervals"], stage):
         before, after = (stage[moment]["stop_rate"] for moment in ("before", "after"))
         yield f"The stop rate fell from {before:.2f} to {after:.2f}. {advice}"

@@ -158,6 +158,6 @@ def test_a_new_objective_gets_what_it_asks_for_and_never_another_ones_loss(tmp_p
 def test_a_missing_reference_is_an_error():
     pair = Example.tree([Node([1]), Node([2], 1, 0), Node([3], 1, 0)])
     objective = Preference(0.1, {"sigmoid": 1})
-    targets = pack(objective.in_step([pair]), Layout("causal"), current_device()).targets
+    targets = pack(objective.for_step([pair]), Layout("causal"), current_device()).targets
     with pytest.raises(KeyError, match="reference"):
         objective.sums(targets.weights, targets)

@@ -62,7 +62,7 @@ class Objective(ABC):
     def needs(self) -> Needs:
         return Needs()
 
-    def in_step(self, examples: Sequence[Example]) -> Sequence[Example]:
+    def for_step(self, examples: Sequence[Example]) -> Sequence[Example]:
         """A step's examples, with whatever their loss must know of the whole step."""
         return examples
 

@@ -33,7 +33,7 @@ class Preference(Objective):
     def needs(self) -> Needs:
         return Needs(reference=True, no_dropout=True)  # dropout would add noise to the policy's side alone
 
-    def in_step(self, examples: Sequence[Example]) -> Sequence[Example]:
+    def for_step(self, examples: Sequence[Example]) -> Sequence[Example]:
         per_token = [1 / _mean_chosen_length(examples), 0.0]
         return [example.with_extras(**{PER_TOKEN: per_token}) for example in examples]
 

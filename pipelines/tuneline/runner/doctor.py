@@ -72,7 +72,7 @@ def doctor() -> dict[str, Any]:
             except Exception as error:  # whatever it is, it is what a bug report needs
                 findings.append(Finding(name, False, f"stopped with {type(error).__name__}: {first_line(error)}"))
                 is_sound = False
-    native = [name for name in ("bf16", "fp16") if getattr(device, f"has_{name}")]
+    native = [name for name in ("bf16", "fp16") if device.computes_in(name)]
     return {
         "hardware": device.describe() | device.details() | {"platform": platform.platform()},
         "versions": lock.versions() | {"torch": str(torch.__version__)},

@@ -137,9 +137,8 @@ def _carry_out(
 
 
 def _earlier_jobs(job: stages.Job, done: dict[str, StagePlan]) -> dict[str, stages.Job]:
-    if (name := upstream(job.spec)) is None or not isinstance(
-        job.spec.model, str
-    ):  # fresh weights take only a tokenizer
+    name = upstream(job.spec)
+    if name is None or not isinstance(job.spec.model, str):  # fresh weights take only a tokenizer from it
         return {}
     return {name: done[name].job} | _earlier_jobs(done[name].job, done)
 

@@ -106,10 +106,8 @@ def _validation(stage: TrainedStage, scorer: Scorer, work: Checkpoints, rival: l
     start, train = None, stage.spec.train
     if stage.relative_metrics:
         start = Scores(**work.remember("start", lambda: asdict(stage.completion_scores(scorer, schedule.examples))))
-    steps, score = (
-        schedule.steps(stage.spec, stage.step_source().total),
-        partial(stage.measure, scorer, schedule.examples, start),
-    )
+    steps = schedule.steps(stage.spec, stage.step_source().total)
+    score = partial(stage.measure, scorer, schedule.examples, start)
     return Validation(steps, score, schedule.metric, train.load_best_model_at_end, train.early_stopping_patience, rival)
 
 

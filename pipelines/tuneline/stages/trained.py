@@ -87,10 +87,8 @@ class TrainedStage(Stage):
 
     def new_tokens(self) -> NewTokens:
         """Those that this stage adds, and those of its data that the tokenizer has but the model does not."""
-        size, splits = (
-            len(self.tokenizer),
-            filter(None, (self.train_examples, self.validation_examples, self.test_examples)),
-        )
+        size = len(self.tokenizer)
+        splits = filter(None, (self.train_examples, self.validation_examples, self.test_examples))
         grows = size > self.embedded and (self.added_ids or any(each.highest_id() >= self.embedded for each in splits))
         added = {*self.added_ids, *(range(self.embedded, size) if grows else ())}
         named = set(self.tokenizer.convert_tokens_to_ids(self.spec.added_tokens)) - added

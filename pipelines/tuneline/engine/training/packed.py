@@ -183,7 +183,7 @@ class PackedEngine(Engine):
         """With any reference, since the real one is scored only once the budget is known."""
         if self.objective.needs.reference:
             step = [example.with_extras(**{REFERENCE: np.zeros(len(example.branches()))}) for example in step]
-        return list(self.objective.in_step(step))
+        return list(self.objective.for_step(step))
 
 
 def _completion_log_probs(packed: PackedModel, batch: Batch) -> Tensor:

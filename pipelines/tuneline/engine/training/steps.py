@@ -108,7 +108,7 @@ def micro_batches(
 
     With `in_step` every process gets as many, as sharded models need.
     """
-    world, step = processes.count(), dict(zip(step, objective.in_step(list(step.values())), strict=True))
+    world, step = processes.count(), dict(zip(step, objective.for_step(list(step.values())), strict=True))
     indices = sorted(step, key=sizes.__getitem__, reverse=True)  # dealt out, this evens the processes' loads
     shares = [group_packed(indices[rank::world], sizes, budget) for rank in range(world)]
     scale = world / sum(map(objective.weight, step.values()))

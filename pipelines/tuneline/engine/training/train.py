@@ -93,7 +93,7 @@ class Training:
 
     def _remember_reference(self, score: Callable[[], Any]) -> Any:
         """Trials share it if their first epochs have the same steps."""
-        if self.shared in (None, self.checkpoints):
+        if self.shared is None or self.shared == self.checkpoints:
             return self.checkpoints.remember("reference", score)
         source, train = self.source, self.spec.train
         steps = [
@@ -101,7 +101,7 @@ class Training:
             min(source.total, source.steps_per_epoch),
             train.dataloader_drop_last * source.total,
         ]
-        return (self.shared or self.checkpoints).remember(f"reference-{storage.digest(steps)[:8]}", score)
+        return self.shared.remember(f"reference-{storage.digest(steps)[:8]}", score)
 
     def engine(self) -> Engine:
         """Fitted to the device."""

@@ -74,8 +74,8 @@ class Selection:
         """Why training should not go on."""
         if not self.points or self.points[-1].share == 1:
             return None
-        patience = self.validation.patience
-        if patience and sum(point.step > self.best.step for point in self.points) >= patience:
+        patience, best_step = self.validation.patience, self.best.step
+        if patience and sum(point.step > best_step for point in self.points) >= patience:
             return "it stopped improving"
         recent = self.points[-_BEHIND:]
         return "it fell behind" if len(recent) == _BEHIND and all(map(self._is_behind, recent)) else None

@@ -53,7 +53,8 @@ class Loop:
         self.done: int = state.get("global_step", 0)
         self.events = events(state.get("log_history", ()))
         self.unlogged = [torch.tensor(sums, device=self.device.torch_device) for sums in state.get("unlogged", ())]
-        self.selection = validation and Selection(validation, [Point(*point) for point in state.get("validations", ())])
+        points = [Point(*point) for point in state.get("validations", ())]
+        self.selection = Selection(validation, points) if validation else None
         self.monitor = Monitor()
 
     def run(self, train: Train) -> None:

@@ -13,6 +13,7 @@ TURN_ENDS = "your turn"
 HUB_DATA = {
     "alpaca": {"source": "tatsu-lab/alpaca"},
     "hh-rlhf": {"source": "Anthropic/hh-rlhf"},
+    "gsm8k": {"source": "openai/gsm8k", "name": "main"},
     "imdb": {"source": "stanfordnlp/imdb"},
     "wikitext-2": {"source": "Salesforce/wikitext", "name": "wikitext-2-raw-v1"},
 }
@@ -35,6 +36,8 @@ EXPERTS = _SMALL | {"model_type": "qwen3_moe", "num_hidden_layers": 10, "moe_int
 EXPERTS |= {"num_experts": 16, "num_experts_per_tok": 4}
 QWEN3_TEMPLATE = str(Path(find_spec("trl").origin).parent / "chat_templates" / "qwen3.jinja")
 LORA = {"lora": {"r": 16, "target_modules": "all-linear"}}
+# Random weights never stop, and about half of their samples earn this reward, so no sample or group is spared.
+GRPO = {"rewards": [{"regex": r"^\W*[a-m]"}], "num_generations": 8, "max_completion_length": 64}
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,8 @@ CASES = {
     "sft-hybrid": Case("sft", SMOL, "alpaca", 8, 512, cpu_steps=12, config=HYBRID),
     "sft-experts": Case("sft", SMOL, "alpaca", 8, 512, cpu_steps=12, config=EXPERTS),
     "sft-reasoning": Case("sft", SMOL, "reasoning", 1, 4096, cpu_steps=6, stage={"chat_template": QWEN3_TEMPLATE}),
+    "grpo-short": Case("grpo", f"{SMOL}-Instruct", "gsm8k", 32, 1024, cpu_steps=2, gpu_steps=10, stage=GRPO),
+    "grpo-long": Case("grpo", f"{SMOL}-Instruct", "worked-examples", 32, 1024, cpu_steps=2, gpu_steps=10, stage=GRPO),
     "sft-mistral-lora": Case("sft", MISTRAL, "alpaca", 16, 512, gpu_steps=40, stage=LORA),
     "dpo-mistral-lora": Case("dpo", MISTRAL, "hh-rlhf", 8, 512, gpu_steps=24, stage=LORA),
     "sft-mistral-qlora": Case("sft", MISTRAL, "alpaca", 16, 512, gpu_steps=40, stage=LORA | {"quantization": "4bit"}),
@@ -79,6 +84,8 @@ SETTINGS = {
 
 
 def settings_for(case: Case, on_gpu: bool) -> list[str]:
+    if case.kind == "grpo":
+        return ["tuned", "no-cudnn"] if on_gpu else ["tuned"]
     names = list(SETTINGS) if on_gpu else ["tuned", "grouped"]
     without = {"sft": [], "dpo": ["padding-free"]}.get(case.kind, ["default", "tight", "padding-free", "liger"])
     return [name for name in names if name not in without and (name, case.data) != ("grouped", "reasoning")]

@@ -1,6 +1,7 @@
 """One timed training run, in a process of its own: `contender.py RECIPE SETTING`. Prints its figures as JSON."""
 
 import json
+import re
 import sys
 import tempfile
 import time
@@ -93,6 +94,27 @@ def turns_as_rows(stage, trl_rows, arguments):
     return [row for step in steps for row in step], arguments | {"train_sampling_strategy": "sequential"}
 
 
+def grpo_trainer(stage, options, arguments):
+    """On a CPU it trains a group at a time, which is as fast there and takes a quarter of the memory."""
+    import datasets
+    import trl
+
+    def reward(completions, **_):
+        return [float(bool(re.search(spec.rewards[0].regex, reply["content"]))) for (reply,) in completions]
+
+    spec, source, rows = stage.spec, stage.step_source(), list(stage.rows.read("train"))
+    order = [stage.train_examples.rows[index] for number in range(source.total) for index in source.step(number)]
+    arguments |= {key: getattr(spec, key) for key in ("num_generations", "max_completion_length")}
+    if not torch.cuda.is_available():
+        arguments |= {
+            "per_device_train_batch_size": spec.num_generations,
+            "gradient_accumulation_steps": source.batch_size,
+        }
+    config = trl.GRPOConfig(model_init_kwargs=options, shuffle_dataset=False, **arguments)
+    prompts = datasets.Dataset.from_list([{"prompt": rows[row]["prompt"]} for row in order])
+    return trl.GRPOTrainer(spec.model, reward, config, prompts)
+
+
 def stock(stage, clock, folder, setting):
     """The stock trainers as their documentation uses them, on the same token ids in the same order."""
     import datasets
@@ -110,7 +132,9 @@ def stock(stage, clock, folder, setting):
     arguments |= {"output_dir": str(folder), "save_strategy": "no", "disable_tqdm": True, "seed": stage.job.seed}
     arguments |= {"bf16": stage.precision == "bf16", "use_cpu": not torch.cuda.is_available()}
 
-    if spec.kind in ("sft", "dpo"):
+    if spec.kind == "grpo":
+        trainer = grpo_trainer(stage, options, arguments)
+    elif spec.kind in ("sft", "dpo"):
         trl_rows = stage.objective().stock_loss().trl_rows
         rows = [row | {"length": example.num_tokens} for example in stage.train_examples for row in trl_rows(example)]
         if len(rows) > len(stage.train_examples):
@@ -146,7 +170,8 @@ def main(recipe, setting):
         (found,) = resolve_stages(load_recipe(recipe, overrides), Path(scratch)).values()
         stage = stages.create(found.job)
         steps = stage.spec.train.max_steps
-        clock = Clock(max(2, steps // (2 if torch.cuda.is_available() else 10)))  # a GPU is slow to become steady
+        least = 1 if stage.spec.kind == "grpo" else 2  # its one step is many forward passes
+        clock = Clock(max(least, steps // (2 if torch.cuda.is_available() else 10)))  # a GPU is slow to become steady
         history = (
             ours(stage, clock, Path(scratch))
             if setting.startswith("ours")

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from itertools import zip_longest
+from itertools import batched, zip_longest
 from pathlib import Path
 
 import torch
@@ -18,13 +18,13 @@ import transformers
 
 import tuneline
 from cases import CASES, HUB_DATA, TUNED, TURN_ENDS, settings_for
-from tuneline.data.formats.rows import CONVERSATIONS
+from tuneline.data.formats.rows import CONVERSATIONS, RowFormat
 from tuneline.data.sources.refs import DataRefs
 from tuneline.data.sources.splits import load_rows
 from tuneline.models.describe import AUTO_CLASSES
 from tuneline.recipe.sections import Data
 
-_HEADS = {"sft": "causal", "dpo": "causal", "classification": "sequence", "mlm": "masked"}
+_HEADS = {"sft": "causal", "dpo": "causal", "grpo": "causal", "classification": "sequence", "mlm": "masked"}
 
 
 def write_reasoning(alpaca, count, folder):
@@ -40,6 +40,17 @@ def write_reasoning(alpaca, count, folder):
     rows = ({"messages": turns[first : first + 20]} for first in range(0, len(turns) - 19, 20))
     (folder / "reasoning.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return str(folder / "reasoning.jsonl")
+
+
+def write_questions(gsm8k, count, examples, folder):
+    """GSM8K's questions as conversations, each after so many worked `examples` of its own."""
+    sources = [DataRefs.of(Data(**gsm8k, limit=count * (examples + 1)))]
+    rows = load_rows("gsm8k", [RowFormat.of_texts("question", "answer")], sources, 0, ("train",)).read("train")
+    with (folder / "questions.jsonl").open("w") as file:
+        for *worked, asked in batched(rows, examples + 1, strict=True):
+            text = "".join(f"{row['question']}\n{row['answer']}\n\n" for row in worked) + asked["question"]
+            print(json.dumps({"prompt": [{"role": "user", "content": text}]}), file=file)
+    return str(folder / "questions.jsonl")
 
 
 def write_random_model(case, local_models, folder):
@@ -60,10 +71,12 @@ def write_random_model(case, local_models, folder):
 def write_recipe(case, options, folder):
     write_random_model(case, options.model, folder / "weights")
     steps = options.steps or (case.gpu_steps if torch.cuda.is_available() else case.cpu_steps)
-    name = "alpaca" if case.data == "reasoning" else case.data
+    name = {"reasoning": "alpaca", "worked-examples": "gsm8k"}.get(case.data, case.data)
     data = {"source": str(options.data.resolve() / name)} if options.data else HUB_DATA[name]
     if case.data == "reasoning":
         data = {"source": write_reasoning(data, (steps + 10) * case.batch, folder)}
+    if case.kind == "grpo":
+        data = {"source": write_questions(data, steps * case.batch, 3 * (case.data == "worked-examples"), folder)}
     # One epoch at most, so that length grouping meets its long batches as well as its short ones.
     data = data | {"limit": steps * case.batch, "eval_limit": 8, "validation_limit": 0}
     train = {

@@ -43,6 +43,30 @@ stages:
     data: sample:preferences
     lora: {r: 4}
     train: {<<: *quick, num_train_epochs: 2}
+  kto:
+    kind: kto
+    model: stage:sft
+    data: {source: sample:preferences, eval_limit: 4}
+    train: &brief {max_steps: 4, per_device_train_batch_size: 16, learning_rate: 1e-3}
+  reward:
+    kind: reward
+    model: stage:sft
+    data: sample:preferences
+    train: {<<: *quick, num_train_epochs: 3}
+  grpo:
+    kind: grpo
+    model: stage:sft
+    data: sample:instructions
+    rewards: [{model: stage:reward}, {regex: '\.$'}]
+    max_completion_length: 16
+    beta: 0.04
+    train: *brief
+  distill:
+    kind: distill
+    model: stage:clm
+    teacher: stage:sft
+    data: {source: sample:instructions, eval_limit: 4}
+    train: *brief
   merge:
     kind: merge
     model: stage:dpo

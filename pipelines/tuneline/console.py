@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from threading import Lock
 
 from rich.console import Console
 from rich.text import Text
@@ -14,6 +15,7 @@ lazy from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColu
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _SECONDS_FOR_THE_FIRST = 5
 _SECONDS_BETWEEN_LINES = 20  # where there is no terminal to redraw, as in a log file
+_BAR = Lock()
 
 
 def is_first_process() -> bool:
@@ -46,7 +48,19 @@ def say_error(error: Exception) -> None:
 
 @contextmanager
 def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
-    """Yield `advance(amount, detail="")`, which moves a bar that shows the time left."""
+    """Yield `advance(amount, detail="")`, which moves a bar that shows the time left. A nested one stays hidden."""
+    if not _BAR.acquire(blocking=False):
+        yield lambda *_: None
+        return
+    try:
+        with _bar(label, total, done) as advance:
+            yield advance
+    finally:
+        _BAR.release()
+
+
+@contextmanager
+def _bar(label: str, total: int, done: int) -> Iterator[Callable[..., None]]:
     columns = [TextColumn("{task.description}", markup=False), BarColumn(24), MofNCompleteColumn()]
     columns += [TextColumn("{task.fields[detail]}", markup=False), TimeRemainingColumn()]
     shown = stderr.is_terminal and total > 1  # over a single prompt, it would erase the text as that is streamed

@@ -107,7 +107,7 @@ def test_dropout_has_its_rate_and_scale_and_follows_the_seed():
 
 def test_dpo_losses_worked_by_hand():
     def dpo_loss(policy, reference, lengths, beta, loss_type="sigmoid"):
-        return Preference(beta, {loss_type: 1}).by_pair(policy, reference, lengths, torch.tensor(1 / 4))["loss"]
+        return Preference(beta, {loss_type: 1}).by_pair(policy, reference, lengths, -policy[::2] / 4)["loss"]
 
     policy, reference, lengths = torch.tensor([-10.0, -20.0]), torch.tensor([-12.0, -17.0]), torch.tensor([4, 6])
     # The ratios are +2 and -3. Sigmoid: the margin is 0.1 * 5. IPO: 2/4 + 3/6 = 1, against 1 / (2 * 0.1) = 5.

@@ -72,7 +72,8 @@ def test_wrong_positions_are_found(tmp_path, tiny, monkeypatch, dtype, precision
 def test_a_cache_that_disagrees_is_not_used(tmp_path, monkeypatch):
     model = twin("llama", tmp_path)
     assert Scorer.checked(model, "causal", "fp32").packed.decodes
-    monkeypatch.setattr("tuneline.engine.startup_check.KVCache", lambda sizes, device: cache.KVCache(sizes - 4, device))
+    store = cache.KVCache.store
+    monkeypatch.setattr(cache.KVCache, "store", lambda self, layer, slots, *new: store(self, layer, slots % 4, *new))
     assert not Scorer.checked(model, "causal", "fp32").packed.decodes
 
 

@@ -71,6 +71,11 @@ class Example:
             _arrays(extras),
         )
 
+    @classmethod
+    def group(cls, prompt_ids: Any, completions: Sequence[Any], **extras: Any) -> Example:
+        """A prompt, and alternatives that each continue it and are wholly in the loss."""
+        return cls.tree([Node(prompt_ids), *(Node(ids, 1, parent=0) for ids in completions)], **extras)
+
     def with_extras(self, **extras: Any) -> Example:
         return replace(self, extras={**self.extras, **_arrays(extras)})
 
@@ -86,8 +91,8 @@ class Example:
 
     @property
     def prompt_ids(self) -> np.ndarray:
-        """The tokens before the first one in the loss."""
-        return self.input_ids[: np.argmax(self.weights != 0)]
+        """The tokens before the first one in the loss; all of them, if it has none."""
+        return self.input_ids[: np.argmax(np.append(self.weights != 0, True))]
 
     def branches(self) -> list[Branch]:
         """One for each completion. A node that directly follows its parent extends the parent's branch."""

@@ -11,6 +11,7 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from threading import Lock
 
 import psutil
 
@@ -18,6 +19,7 @@ HUGE_PAGES, KERNEL_CACHES = "THP_MEM_ALLOC_ENABLE", ("LRU_CACHE_CAPACITY", "ONED
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # mallopt's parameters
 _PAGE_OUT = 21  # madvise's MADV_PAGEOUT
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_REUSING = Lock()
 
 
 def prepare_torch() -> None:
@@ -30,7 +32,8 @@ def prepare_torch() -> None:
 
 @contextmanager
 def reusing_memory() -> Iterator[None]:
-    if _GLIBC is None:
+    """Only the outermost of nested uses counts, as training goes on after it has stopped to score or to sample."""
+    if _GLIBC is None or not _REUSING.acquire(blocking=False):
         yield
         return
     _GLIBC.mallopt(_MMAP_MAX, 0)
@@ -38,6 +41,7 @@ def reusing_memory() -> Iterator[None]:
     try:
         yield
     finally:  # to where glibc's own adjustment would have ended
+        _REUSING.release()
         _GLIBC.mallopt(_MMAP_MAX, 2**16)
         _GLIBC.mallopt(_MMAP_THRESHOLD, 2**25)
         _GLIBC.mallopt(_TRIM_THRESHOLD, 2**26)

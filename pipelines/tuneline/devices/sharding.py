@@ -56,6 +56,11 @@ def _trained_in_fp32(module: nn.Module) -> Any:
     return module
 
 
+def local_shard(weight: Any) -> torch.Tensor:
+    """This process's part of a weight, sharing its memory."""
+    return weight.detach().to_local() if hasattr(weight, "to_local") else weight.detach()
+
+
 def is_sharded(model: Any) -> bool:
     """If so, every process must run each of its blocks when the others do."""
     return hasattr(model, "unshard")

@@ -1,6 +1,7 @@
 """Grouping work into batches of bounded size, and sharing them among the processes."""
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -32,6 +33,13 @@ def group_padded(longest_first: Sequence[int], sizes: Any, budget: int) -> list[
         groups.append(list(longest_first[start : start + max(1, budget // sizes[longest_first[start]])]))
         start += len(groups[-1])
     return groups
+
+
+def fair_share(sizes: Any) -> int:
+    """A budget that leaves no process idle. With one process it is no limit, for padded batches either."""
+    if not len(sizes) or processes.count() == 1:
+        return sys.maxsize
+    return (sum(sizes) + max(sizes) * (processes.count() - 1)) // processes.count()
 
 
 def in_batches[T](

@@ -29,7 +29,7 @@ def pad(examples: Sequence[Example], layout: Layout) -> dict[str, Tensor]:
     if any(len(path.extras.get(TOKEN_TYPES, ())) for path in paths):
         inputs[TOKEN_TYPES] = rectangle([path.extras[TOKEN_TYPES] for path in paths], 0)
     if layout.head == "sequence":
-        inputs["labels"] = inputs["labels"][:, 0]
+        inputs["labels"] = inputs["labels"].amax(1)  # a path has one, among IGNOREs
     if layout.head == "seq2seq":
         inputs["decoder_input_ids"] = rectangle(list(map(layout.decoder_input_ids, paths)), layout.pad_id)
     return inputs

@@ -51,6 +51,8 @@ def fingerprint_logits(model: Any, layout: Layout, sample: Sequence[Example], pr
     model.eval()  # DeepSpeed's returns nothing
     with torch.no_grad(), gathered_head(model), current_device().autocast(precision):
         logits = padded_logits(model, sample, layout, current_device().torch_device).float()
+    if logits.shape[-1] == 1:  # a lone output, as a reward is, counts by its distance from 0
+        logits = torch.cat([logits, -logits], -1)
     spread = (logits - logits.mean(-1, keepdim=True)).flatten()[:: 1 + logits.numel() // _LOGITS_KEPT]
     return {"precision": precision, "values": spread.tolist()}
 

@@ -1,8 +1,9 @@
 """A model's outputs for examples, in their order, packed if the model passes the start-up check."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from tuneline.devices import launch
 from tuneline.devices.cpu_linear import frozen_layers
 from tuneline.devices.device import DTYPES, current_device
 from tuneline.devices.sharding import gathered_head, is_sharded, shard
-from tuneline.engine.batching import group_packed, group_padded, in_batches
+from tuneline.engine.batching import fair_share, group_packed, group_padded, in_batches
 from tuneline.engine.generation.stock import ignores_left_padding
 from tuneline.engine.layout import Layout
 from tuneline.engine.packing.attention import Unpackable
@@ -73,26 +74,33 @@ class Scorer:
             shard(model, precision)
         return cls(model, layout, precision, packed)
 
-    def log_probs(self, examples: Any) -> list[np.ndarray]:
+    def log_probs(self, examples: Any, temperature: float = 1.0) -> list[np.ndarray]:
         """For each example, the log-probability of each of its targets."""
         if (packed := self.packed) is None:
-            return self.outputs(examples, selective_log_softmax)
-        return self._over(examples, lambda batch: packed.log_probs(pack(batch, self.layout, current_device())))
+            return self.outputs(examples, partial(selective_log_softmax, temperature=temperature))
+        device = current_device()
+        return self.each(examples, lambda batch: packed.log_probs(pack(batch, self.layout, device), temperature))
 
     def outputs(self, examples: Any, reduce: Callable[[Tensor, Tensor], Tensor]) -> list[np.ndarray]:
         """For each example, its rows of `reduce(logits [S, V], targets [S])`."""
-        device = current_device()
+        device = current_device().torch_device
+        return self.each(examples, lambda batch: reduce(self.logits(batch).float(), target_ids(batch, device)))
 
-        def compute(batch: list[Example]) -> Tensor:
-            if self.packed:
-                logits = self.packed.logits(pack(batch, self.layout, device).row)
-            else:
-                logits = padded_logits(self.model, batch, self.layout, device.torch_device)
-            return reduce(logits.float(), target_ids(batch, device.torch_device))
+    def logits(self, batch: Sequence[Example]) -> Tensor:
+        """[S, V], within `each`."""
+        if self.packed:
+            return self.packed.logits(pack(batch, self.layout, current_device()).row)
+        return padded_logits(self.model, batch, self.layout, current_device().torch_device)
 
-        return self._over(examples, compute)
+    def logits_alone(self, batch: Sequence[Example]) -> Tensor:
+        """The same at any time, and in this process alone. So a teacher follows its student's micro-batches."""
+        active = self.packed.active() if self.packed else nullcontext()
+        with torch.no_grad(), gathered_head(self.model), current_device().autocast(self.precision), active:
+            return self.logits(batch)
 
-    def _over(self, examples: Any, compute: Callable[[list[Example]], Tensor]) -> list[np.ndarray]:
+    def each(self, examples: Any, compute: Callable[[list[Example]], Tensor]) -> list[np.ndarray]:
+        """For each example, its rows of `compute(batch)`, which has one for each token in the loss."""
+
         def run(indices: list[int]) -> list[np.ndarray]:
             batch = [examples[index] for index in indices]
             counts = [np.count_nonzero(example.weights) for example in batch]
@@ -103,6 +111,6 @@ class Scorer:
 
         sizes = np.array([example.num_tokens for example in examples])
         order = np.argsort(-sizes, kind="stable").tolist()
-        batches = (group_packed if self.packed else group_padded)(order, sizes, _BATCH_TOKENS)
+        batches = (group_packed if self.packed else group_padded)(order, sizes, min(_BATCH_TOKENS, fair_share(sizes)))
         with inferring(self.model, self.precision), self.packed.active() if self.packed else nullcontext():
             return in_batches(batches, run, "scoring", "in step" if is_sharded(self.model) else "freely")

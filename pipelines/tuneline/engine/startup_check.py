@@ -70,6 +70,10 @@ def _examples(packed: PackedModel, seed: int) -> list[Example]:
     if head == "causal":
         tree = [Node(second[:_PROMPT]), Node(second[_PROMPT:], 1, 0), Node(branch[_PROMPT:], 1, 0)]
         return [Example.path(first, at > 0), Example.tree(tree), Example.path(other, at > 0)]
+    if packed.layout.pooled == "last" and head == "sequence" and packed.inner.config.num_labels == 1:  # a reward model
+        last = at[_PROMPT:] == at[-1]
+        tree = [Node(second[:_PROMPT]), Node(second[_PROMPT:], last, 0), Node(branch[_PROMPT:], last, 0)]
+        return [Example.path(first, at == 0), Example.tree(tree), Example.path(other, at == 0)]
     source = {"source_ids": branch} if head == "seq2seq" else {}
     return [
         Example.path(ids, at == 0 if head == "sequence" else at % 2 == 0, **source) for ids in (first, second, other)
@@ -96,7 +100,7 @@ def _packing_problem(packed: PackedModel, precision: str, seed: int) -> str | No
 def _cache_agrees(packed: PackedModel, seed: int) -> bool:
     """Two prompts, then two more tokens each through the KV cache."""
     ids, device = probe_tokens(packed.inner, (2, _PROMPT + 2), seed), current_device()
-    cache = KVCache(np.full(2, _PROMPT + 2), device)
+    cache = KVCache(np.full(2, _PROMPT), np.full(2, 2), device)
     try:
         with in_fp32(packed.inner):
             expected = packed.model(input_ids=device.tensor(ids), use_cache=False).logits[:, -3:]

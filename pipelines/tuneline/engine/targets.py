@@ -6,7 +6,7 @@ import numpy as np
 
 from tuneline.data.example import LABELS, SOURCE_IDS, TOKEN_TYPES, Example
 from tuneline.devices.device import Device
-from tuneline.objectives.base import IGNORE, PER_TOKEN, REFERENCE, Targets
+from tuneline.objectives.base import IGNORE, TOKENS, Targets
 
 
 def targets_of(examples: Sequence[Example], device: Device, size: int = 0, completions: int = 0) -> Targets:
@@ -17,7 +17,7 @@ def targets_of(examples: Sequence[Example], device: Device, size: int = 0, compl
     padding, absent = (0, max(0, size - len(ids))), (0, max(0, completions - len(lengths)))
     names = sorted(examples[0].extras.keys() - {LABELS, TOKEN_TYPES, SOURCE_IDS})
     extras = {name: np.concatenate([example.extras[name] for example in examples]) for name in names}
-    extras |= {name: np.pad(extras[name], absent) for name in (REFERENCE, PER_TOKEN) if name in extras}
+    extras = {name: np.pad(values, padding if name.startswith(TOKENS) else absent) for name, values in extras.items()}
     return Targets(
         device.tensor(np.pad(ids, padding, constant_values=IGNORE)),
         device.tensor(np.pad(weights, padding)),

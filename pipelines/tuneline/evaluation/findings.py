@@ -1,18 +1,23 @@
 """What went wrong in a stage that ran to its end, said plainly, with the setting to try."""
 
 from collections.abc import Iterator
+from statistics import fmean
 from typing import Any
 
 from tuneline.evaluation.verdicts import judged, number, scored_rows
 
-_MOST_NAMED = 5
+_MOST_NAMED, _MOSTLY_EQUAL = 5, 0.9
 _REPEATING = 0.2  # the share of replies from which it is worth saying
 _RUN, _FEWEST_RUNS = 4, 16  # a reply repeats itself if most of its runs of so many words have come before
 
 
 def findings(stage: dict[str, Any], spec: Any) -> list[str]:
     """`stage` is its metrics.json."""
-    return [line for find in (_classes, _replies, _overfitting, _baselines, _forgetting) for line in find(stage, spec)]
+    return [
+        line
+        for find in (_classes, _replies, _equal_rewards, _overfitting, _baselines, _forgetting)
+        for line in find(stage, spec)
+    ]
 
 
 def _classes(stage: dict[str, Any], spec: Any) -> Iterator[str]:
@@ -32,6 +37,8 @@ def _replies(stage: dict[str, Any], spec: Any) -> Iterator[str]:
         advice = (
             "Try " + "`loss_type: [sigmoid, sft]`, or " * ("sft" not in loss_types) + "a lower `train.learning_rate`."
         )
+    elif spec.kind in ("kto", "grpo"):
+        advice = "Try a higher `beta`, or a lower `train.learning_rate`."
     else:
         advice = "Try a higher `train.learning_rate` or `train.num_train_epochs`."
     if empty := replies.count(""):
@@ -43,6 +50,15 @@ def _replies(stage: dict[str, Any], spec: Any) -> Iterator[str]:
     if "stop_rate" in stage["before"] and _is_worse("stop_rate", stage["change_intervals"], stage):
         before, after = (stage[moment]["stop_rate"] for moment in ("before", "after"))
         yield f"The stop rate fell from {before:.2f} to {after:.2f}. {advice}"
+
+
+def _equal_rewards(stage: dict[str, Any], spec: Any) -> Iterator[str]:
+    shares = [entry["frac_reward_zero_std"] for entry in stage.get("history", ()) if "frac_reward_zero_std" in entry]
+    if shares and fmean(shares[: len(shares) // 2 + 1]) >= _MOSTLY_EQUAL <= fmean(shares):
+        yield (
+            f"In {fmean(shares):.0%} of the groups all samples had the same reward, which teaches nothing. "
+            "Try a reward that gives partial credit, a higher `num_generations`, or SFT first."
+        )
 
 
 def repeats_itself(text: str) -> bool:

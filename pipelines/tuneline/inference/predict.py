@@ -94,6 +94,8 @@ class _Predictor:
         return [np.concatenate(parts) for parts in passages.regroup(outputs, encoded)]
 
     def _probabilities(self, logits: torch.Tensor) -> torch.Tensor:
+        if self.model.config.problem_type == "regression":
+            return logits
         independent = logits.shape[1] == 1 or self.model.config.problem_type == "multi_label_classification"
         return logits.sigmoid() if independent else logits.softmax(-1)
 

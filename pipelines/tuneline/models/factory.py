@@ -19,7 +19,7 @@ from tuneline.models.merge import load_merged, merge_adapter, rounded_layers
 from tuneline.models.save import save_model
 from tuneline.models.tokens import NewTokens
 from tuneline.models.towers import copy_processor, freeze_towers
-from tuneline.recipe.schema import Trained
+from tuneline.recipe.trained import Trained
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,7 @@ def _with_labels(config: Any, labels: Sequence[str]) -> Any:
     if labels:
         config.id2label = dict(enumerate(labels))
         config.label2id = {label: index for index, label in enumerate(labels)}
-        config.problem_type = "single_label_classification"
+        config.problem_type = "regression" if len(labels) == 1 else "single_label_classification"
     return config
 
 

@@ -9,7 +9,7 @@ from tuneline import storage
 from tuneline.data.sources.refs import require
 from tuneline.errors import UserError, blame
 from tuneline.models.locate import ModelRef, pin_model
-from tuneline.recipe.schema import TEMPLATE_KEYWORDS
+from tuneline.recipe.trained import TEMPLATE_KEYWORDS
 
 _LOOKS_SPECIAL = re.compile(r"<\|[^<>\s]+?>|<[^<>\s|]+\|>|<｜[^<>]+?｜>|<(?:start|end)_of_turn>")
 

@@ -13,6 +13,7 @@ from tuneline.data.example import Example
 IGNORE = -100  # as in transformers: a label that is not in the loss
 REFERENCE = "reference_log_probs"  # the extra that holds, for each completion, its log-probability at step 0
 PER_TOKEN = "per_token"  # the extra that holds, for each completion, what turns its sum into its part of a token mean
+TOKENS = "tokens/"  # begins the name of an extra with a value for each token in the loss, and not for each completion
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,8 @@ class Targets:
     weights: Tensor  # [S]
     completion_ids: Tensor  # [S]: the completion that each belongs to, counted across the examples
     is_real: Tensor  # [C]: false for the completions that only pad their number, and have no tokens
-    extras: Mapping[str, Tensor]  # the examples' extras, end to end
+    extras: Mapping[str, Tensor]  # the examples' extras, end to end: [C], or [S] for those named TOKENS
+    teacher_logits: Tensor | None = None  # [S, V]
 
     def sum_by_completion(self, values: Tensor) -> Tensor:
         """[S] -> [C], weighted. Not with `index_add`, whose order varies on a GPU."""
@@ -35,7 +37,9 @@ class Targets:
 class Needs:
     logits: bool = False  # the outputs are logits [S, V], and not the targets' log-probabilities [S]
     label_smoothing: float = 0.0  # of those log-probabilities
+    temperature: float = 1.0  # likewise
     reference: bool = False  # the extra REFERENCE
+    teacher: Callable[[Sequence[Example]], Tensor] | None = None  # gives a micro-batch's `teacher_logits`
     no_dropout: bool = False
 
 

@@ -1,39 +1,42 @@
 """Direct preference optimization. An example is a prompt with two completions, in the order of `REPLIES`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import logsigmoid
 
 from tuneline.data.example import Example
-from tuneline.objectives.base import PER_TOKEN, REFERENCE, Needs, Objective, StockLoss, Targets
+from tuneline.objectives.base import PER_TOKEN, REFERENCE, TOKENS, Needs, Objective, StockLoss, Targets
+from tuneline.objectives.pair_losses import LOSSES, NOT_IN_DPO_TRAINER, WITHOUT_REFERENCE, Pairs, Replies
 
 REPLIES = ("chosen", "rejected")
+_IN_REPLY = f"{TOKENS}in_reply"
 
 
 @dataclass(frozen=True)
 class Preference(Objective):
-    """A weighted sum of `losses`. With r = log policy - log reference, each summed over a reply's tokens:
-
-    sigmoid    -log sigmoid(beta * (r_chosen - r_rejected))
-    ipo        (r_chosen / length_chosen - r_rejected / length_rejected - 1 / (2 beta))^2
-    sft        -log policy of the chosen reply / the mean length of the step's chosen replies
-    """
+    """A weighted sum of `losses`, which are named in `pair_losses`."""
 
     beta: float
     losses: Mapping[str, float]
+    label_smoothing: float = 0.0
+    simpo_gamma: float = 0.5
+    discopop_tau: float = 0.05
 
     logged = ("rewards/margins", "rewards/accuracies", "logps/chosen", "logps/rejected")  # TRL's names
 
     @property
     def needs(self) -> Needs:
-        return Needs(reference=True, no_dropout=True)  # dropout would add noise to the policy's side alone
+        skips_reference = self.losses.keys() & NOT_IN_DPO_TRAINER and self.losses.keys() <= WITHOUT_REFERENCE
+        return Needs(reference=not skips_reference, no_dropout=True)  # which would add noise to one side alone
 
     def for_step(self, examples: Sequence[Example]) -> Sequence[Example]:
+        if "orpo" in self.losses:
+            examples = list(map(_with_prompt_in_loss, examples))
         per_token = [1 / _mean_chosen_length(examples), 0.0]
         return [example.with_extras(**{PER_TOKEN: per_token}) for example in examples]
 
@@ -41,33 +44,40 @@ class Preference(Objective):
         return 1.0
 
     def sums(self, outputs: Tensor, targets: Targets) -> dict[str, Tensor]:
-        lengths = targets.sum_by_completion(torch.ones_like(outputs)).where(targets.is_real, 1)
-        policy, per_token = targets.sum_by_completion(outputs), targets.extras[PER_TOKEN][::2]
-        pairs = self.by_pair(policy, targets.extras[REFERENCE], lengths, per_token)
+        in_reply = targets.extras.get(_IN_REPLY, torch.ones_like(outputs))
+        lengths = targets.sum_by_completion(in_reply).where(targets.is_real, 1)
+        policy = targets.sum_by_completion(outputs * in_reply)
+        cross_entropy = (-targets.sum_by_completion(outputs) * targets.extras[PER_TOKEN])[::2]
+        pairs = self.by_pair(policy, targets.extras.get(REFERENCE, torch.zeros_like(policy)), lengths, cross_entropy)
         return {name: (values * targets.is_real[::2]).sum() for name, values in pairs.items()}
 
-    def by_pair(self, policy: Tensor, reference: Tensor, lengths: Tensor, per_token: Tensor) -> dict[str, Tensor]:
+    def by_pair(self, policy: Tensor, reference: Tensor, lengths: Tensor, cross_entropy: Tensor) -> dict[str, Tensor]:
         """From each completion's log-probabilities and length [C], the loss and the logged values [N]."""
-        ratios = policy - reference
-        margins = self.beta * chosen_minus_rejected(ratios)
-        chosen, rejected = policy.view(-1, 2).unbind(1)
-        terms = {
-            "sigmoid": lambda: -logsigmoid(margins),
-            "ipo": lambda: (chosen_minus_rejected(ratios / lengths) - 1 / (2 * self.beta)) ** 2,
-            "sft": lambda: -chosen * per_token,
-        }
-        loss = torch.stack([weight * terms[name]() for name, weight in self.losses.items()]).sum(0)
-        values = (margins, (margins > 0).to(margins.dtype), chosen, rejected)
+        chosen, rejected = (Replies(policy[at::2], reference[at::2], lengths[at::2]) for at in (0, 1))
+        settings = (self.beta, self.label_smoothing, self.simpo_gamma, self.discopop_tau)
+        pairs = Pairs(chosen, rejected, cross_entropy, *settings)
+        loss = torch.stack([weight * LOSSES[name](pairs) for name, weight in self.losses.items()]).sum(0)
+        margins = pairs.margin if self.needs.reference else self.beta * chosen_minus_rejected(policy / lengths)
+        values = (margins, (margins > 0).to(margins.dtype), chosen.log_prob, rejected.log_prob)
         return {"loss": loss} | dict(zip(self.logged, values, strict=True))
 
-    def stock_loss(self) -> StockLoss:
-        config = {"beta": self.beta, "loss_type": list(self.losses), "precompute_ref_log_probs": True}
+    def stock_loss(self) -> StockLoss | None:
+        if self.losses.keys() & NOT_IN_DPO_TRAINER:
+            return None
+        config = {name: getattr(self, name) for name in ("beta", "label_smoothing", "discopop_tau")}
+        config |= {"loss_type": list(self.losses), "precompute_ref_log_probs": True}
         return StockLoss("DPO", _dpo_rows, config, self._trl_weights)
 
     def _trl_weights(self, examples: Sequence[Example]) -> dict[str, Any]:
         """TRL's `sft` is a mean over the micro-batch's tokens. This makes it one over the step's."""
         share = _mean_chosen_length(examples) * float(examples[0].extras[PER_TOKEN][0])
         return {"loss_weights": [weight * (share if name == "sft" else 1) for name, weight in self.losses.items()]}
+
+
+def _with_prompt_in_loss(example: Example) -> Example:
+    """ORPO's cross-entropy covers the prompt too, in TRL as in its authors' code."""
+    weights = (np.arange(len(example.weights)) > 0).astype(np.float32)
+    return replace(example, weights=weights).with_extras(**{_IN_REPLY: example.weights[1:]})
 
 
 def _mean_chosen_length(examples: Sequence[Example]) -> float:

@@ -88,8 +88,10 @@ def _sources(stage: dict[str, Any]) -> list[str]:
 
 def _base(stages: dict[str, Any]) -> str | None:
     """The Hub model whose weights these descend from."""
-    starts = [stage.get("model") for stage in stages.values()]
-    return starts[0] if all(isinstance(start, str) for start in starts) and _on_hub(starts[0]) else None
+    start = [*stages.values()][-1].get("model")
+    while isinstance(start, str) and start.startswith("stage:"):
+        start = stages[start.removeprefix("stage:")].get("model")
+    return start if isinstance(start, str) and _on_hub(start) else None
 
 
 def _licences(base: str | None, sources: list[str]) -> Iterator[str]:
@@ -183,6 +185,12 @@ def _usage(model: ModelRef, task: str | None) -> str:
             *(continuing if "clm" in model.metadata.get("scoring", ()) else asking),
             "output = model.generate(**inputs.to(model.device), max_new_tokens=40)",
             'print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))',
+        ]
+    elif "reward" in model.metadata.get("scoring", ()):
+        lines += [
+            'messages = [{"role": "user", "content": "What is 2 + 2?"}, {"role": "assistant", "content": "4."}]',
+            'inputs = tokenizer.apply_chat_template(messages, return_tensors="pt")',
+            "print(model(**inputs.to(model.device)).logits.item())",
         ]
     elif task == "translation":
         lines += [

@@ -7,6 +7,13 @@ from markupsafe import Markup
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 420, 190, 48, 408, 12, 160
 _BINS = 24
+_TITLES = {
+    "loss": "Training loss",
+    "reward": "Reward",
+    "completions/mean_length": "Tokens in a sample",
+    "entropy": "Entropy",
+    "kl": "KL from the starting model",
+}
 
 
 def _spread(values: Sequence[float], low: float, high: float, start: float, end: float) -> list[float]:
@@ -38,24 +45,32 @@ def _framed(title: str, marks: Markup, xs: tuple[float, float], ys: tuple[float,
     )
 
 
-def loss_curve(history: Sequence[dict[str, float]], validation: Sequence[dict[str, float]] = ()) -> Markup:
-    """The logged losses, faintly, under their moving average; and the validation losses as dots."""
-    steps, losses = [entry["step"] for entry in history], [entry["loss"] for entry in history]
-    reach = len(losses) // 30
-    smooth = [statistics.fmean(losses[at - min(at, reach) : at + min(at, reach) + 1]) for at in range(len(losses))]
-    scored_steps, scores = [entry["step"] for entry in validation], [entry["loss"] for entry in validation]
-    ends, span = (steps[0], max(steps + scored_steps)), (min(losses + scores), max(losses + scores))
+def curves(history: Sequence[dict[str, float]], validation: Sequence[dict[str, float]] = ()) -> Markup:
+    """Each figure that is worth following and was logged. Where there is a reward, the loss says nothing."""
+    logged = {name for entry in history for name in entry}
+    shown = [name for name in _TITLES if name in logged and not (name == "loss" and "reward" in logged)]
+    return Markup().join(_curve(name, history, validation) for name in shown)
+
+
+def _curve(name: str, history: Sequence[dict[str, float]], validation: Sequence[dict[str, float]]) -> Markup:
+    """The logged values, faintly, under their moving average; and those of validation as dots."""
+    history, validation = ([entry for entry in entries if name in entry] for entries in (history, validation))
+    steps, logged = [entry["step"] for entry in history], [entry[name] for entry in history]
+    reach = len(logged) // 30
+    smooth = [statistics.fmean(logged[at - min(at, reach) : at + min(at, reach) + 1]) for at in range(len(logged))]
+    scored_steps, scores = [entry["step"] for entry in validation], [entry[name] for entry in validation]
+    ends, span = (steps[0], max(steps + scored_steps)), (min(logged + scores), max(logged + scores))
 
     def points(xs: list[float], ys: list[float]) -> list[tuple[float, float]]:
         return list(zip(_spread(xs, *ends, _LEFT, _RIGHT), _spread(ys, *span, _BOTTOM, _TOP), strict=True))
 
     marks = Markup()
-    for style, values in (("raw", losses), ("line", smooth)):
+    for style, values in (("raw", logged), ("line", smooth)):
         path = " ".join(f"{x:.1f},{y:.1f}" for x, y in points(steps, values))
         marks += Markup('<polyline class="{}" points="{}"/>').format(style, path)
     dot = Markup('<circle class="validation" cx="{:.1f}" cy="{:.1f}" r="3.5"/>')
     marks += Markup().join(dot.format(*point) for point in points(scored_steps, scores))
-    return _framed("Training loss" + ", and validation loss as dots" * bool(validation), marks, ends, span, "step")
+    return _framed(_TITLES[name] + f", and validation {name} as dots" * bool(validation), marks, ends, span, "step")
 
 
 def margins(values: Sequence[float]) -> Markup:

@@ -10,16 +10,22 @@ from pydantic import BaseModel, ValidationError
 from tuneline.errors import UserError, blame, unknown
 from tuneline.recipe import documents
 from tuneline.recipe.bundled import bundled
-from tuneline.recipe.schema import KINDS, TEMPLATE_KEYWORDS, Recipe
+from tuneline.recipe.rewards import IN_FILE, register
+from tuneline.recipe.schema import KINDS, Recipe
+from tuneline.recipe.sections import as_list
+from tuneline.recipe.trained import TEMPLATE_KEYWORDS
 
 # The keys that may lead to a path.
-_PLACES = ("model", "tokenizer", "data", "source", "eval_source", "validation_source", "chat_template")
+_PLACES = ("model", "tokenizer", "data", "source", "eval_source", "validation_source", "chat_template", "teacher")
+_REWARDS = ("rewards", "metrics")
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@[0-9a-f]{40})?")
-_FILE_NAME = re.compile(r".*\.(csv|tsv|jsonl?|ndjson|te?xt|parquet|gz|xlsx?|md|conllu?|jinja)", re.IGNORECASE)
+_FILE_NAME = re.compile(r".*\.(csv|tsv|jsonl?|ndjson|te?xt|parquet|gz|xlsx?|md|conllu?|jinja|py)", re.IGNORECASE)
 
 
-def load_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> Recipe:
-    """Read the recipe at a path, or the bundled one of that name."""
+def load_recipe(recipe: str | Path | dict[str, Any], overrides: Sequence[str] = ()) -> Recipe:
+    """Read the recipe at a path, or the bundled one of that name. A dict's paths start at the working directory."""
+    if isinstance(recipe, dict):
+        return build_recipe({"name": "recipe"} | recipe, Path.cwd(), overrides)
     path = Path(recipe)
     if not path.is_file():
         names = bundled("recipes")
@@ -70,10 +76,36 @@ def anchor(place: str | Path, folder: Path) -> str:
 def map_places(value: Any, change: Callable[[str], str]) -> Any:
     """A stage, or a part of one, with `change` applied to each name of a model or a source."""
     if isinstance(value, dict):
-        return {key: map_places(item, change) if _is_place(key, item) else item for key, item in value.items()}
+        return {key: _map_field(key, item, change) for key, item in value.items()}
     if isinstance(value, list):
         return [map_places(item, change) for item in value]
-    return change(value) if isinstance(value, str) and value else value
+    return change(str(value)) if isinstance(value, str | Path) and value else value
+
+
+def places_in(value: Any) -> list[str]:
+    """Those names."""
+    found: list[str] = []
+
+    def note(place: str) -> str:
+        found.append(place)
+        return place
+
+    map_places(value, note)
+    return found
+
+
+def _map_field(key: str, value: Any, change: Callable[[str], str]) -> Any:
+    if key in _REWARDS:
+        return [_map_reward(reward, change) for reward in as_list(value)]
+    return map_places(value, change) if _is_place(key, value) else value
+
+
+def _map_reward(reward: Any, change: Callable[[str], str]) -> Any:
+    """A function that is given from Python becomes a name."""
+    if isinstance(reward, str):
+        found = IN_FILE.fullmatch(reward)
+        return f"{change(found['file'])}:{found['name']}" if found else reward
+    return register(reward) if callable(reward) else map_places(reward, change)
 
 
 def _is_place(key: str, value: Any) -> bool:
@@ -97,7 +129,11 @@ def _overridden(document: dict[str, Any], override: str) -> dict[str, Any]:
         path = path[1:]
     if not isinstance(stages, dict) or not path or path[0] not in stages:
         raise UserError(unknown("stage", path[0] if path else "", stages if isinstance(stages, dict) else ()))
-    if all(_is_place(part, value) or part.isdigit() for part in path[1:]):
+    keys = [part for part in path[1:] if not part.isdigit()]
+    if keys and keys[-1] in _REWARDS and len(keys) == 1:
+        anchored = _anchored({keys[-1]: value}, Path.cwd())[keys[-1]]
+        value = anchored[0] if path[-1].isdigit() else anchored
+    elif all(_is_place(key, value) or key in _REWARDS for key in keys):
         value = _anchored(value, Path.cwd())
     return document | {"stages": _replaced(stages, path, value)}
 

@@ -61,7 +61,9 @@ _TRAINED: dict[str, Any] = {
 }
 _SUPERVISED = _TRAINED | {"segment_words": None, "unify_tone_marks": False}
 _CHAT = _TRAINED | {"chat_template": "none", "chat_template_kwargs": {}, "learn_template_tokens": False}
-_CHAT |= {"chat_template_date": None}
+_CHAT |= {"chat_template_date": None, "metrics": []}
+_DPO = {"beta": 0.1, "loss_type": "sigmoid", "loss_weights": None}
+_DPO |= {"label_smoothing": 0.0, "simpo_gamma": 0.5, "discopop_tau": 0.05}
 _KINDS: dict[str, dict[str, Any]] = {
     "tokenizer": {"algorithm": "bpe", "vocab_size": 16_000, "lowercase": False, "special_tokens": True},
     "mlm": _SUPERVISED | {"mlm_probability": 0.15},
@@ -70,7 +72,7 @@ _KINDS: dict[str, dict[str, Any]] = {
     "translation": _SUPERVISED | {"prefix": None, "source_language": None, "target_language": None},
     "clm": _TRAINED,
     "sft": _CHAT,
-    "dpo": _CHAT | {"beta": 0.1, "loss_type": "sigmoid", "loss_weights": None},
+    "dpo": _CHAT | _DPO,
     "merge": {"precision": "auto"},
 }
 NO_LONGER_COUNTED = ("prompts", "train.ddp_find_unused_parameters", "train.ddp_bucket_cap_mb")  # in fingerprints

@@ -8,7 +8,9 @@ from tuneline.errors import unknown
 from tuneline.recipe.sections import Affects, Lora, Train
 
 _MOST_TRIALS = 64
-_OF_THE_STAGE = ("global_batch_size", "beta", "loss_type", "loss_weights", "class_weights")
+_OF_THE_STAGE: tuple[str, ...] = ("global_batch_size", "beta", "loss_type", "loss_weights", "class_weights")
+_OF_THE_STAGE += ("label_smoothing", "simpo_gamma", "discopop_tau", "desirable_weight", "undesirable_weight")
+_OF_THE_STAGE += ("center_rewards_coefficient", "num_generations", "scale_rewards")
 _FOR_CHOOSING = ("eval_steps", "metric_for_best_model")
 
 

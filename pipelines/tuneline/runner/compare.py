@@ -11,10 +11,18 @@ from tuneline.evaluation.intervals import interval
 from tuneline.evaluation.verdicts import judged, scored_rows
 from tuneline.models.locate import LOCK
 from tuneline.recipe import documents
-from tuneline.runner.fingerprint import differences
+from tuneline.runner.fingerprint import completed, differences
 from tuneline.runner.folder import StageFolder
 
-_DPO_LOSS = ("model", "beta", "loss_type", "loss_weights")
+# With any of these changed, a kind's loss or reward is another quantity.
+_OF_A_PAIR_LOSS = ("model", "beta", "loss_type", "loss_weights", "label_smoothing", "simpo_gamma", "discopop_tau")
+_DEFINED_BY = {
+    ("dpo", "loss"): _OF_A_PAIR_LOSS,
+    ("kto", "loss"): ("model", "beta", "desirable_weight", "undesirable_weight"),
+    ("reward", "loss"): ("center_rewards_coefficient",),
+    ("grpo", "reward"): ("rewards", "reward_weights"),
+    ("distill", "loss"): ("teacher", "beta", "temperature"),
+}
 
 
 def compare(*runs: str | Path) -> dict[str, Any]:
@@ -59,10 +67,10 @@ def _beside(folder: StageFolder, first: StageFolder | None) -> dict[str, Any]:
         return entry | {"unpaired": "a run of 0.2.0 or earlier kept no resamples"}
     if own["test_rows"] != other["test_rows"]:
         return entry | {"unpaired": "the test rows or their tokens differ"}
-    # DPO's loss is another quantity with another reference or objective.
-    starts = [each.record and [each.record["fingerprint"].get(key) for key in _DPO_LOSS] for each in (first, folder)]
+    settings = [completed(first.record["fingerprint"]), completed(folder.record["fingerprint"])]
     for metric, draws in own["draws"].items():
-        if metric in other["draws"] and not (metrics["kind"] == "dpo" and metric == "loss" and starts[0] != starts[1]):
+        keys = ("kind", *_DEFINED_BY[metrics["kind"], metric]) if (metrics["kind"], metric) in _DEFINED_BY else ()
+        if metric in other["draws"] and all(settings[0].get(key) == settings[1].get(key) for key in keys):
             entry["change_intervals"][metric] = change = interval(draws, other["draws"][metric])
             entry["verdicts"][metric] = judged(metric, change, scored_rows(metric, metrics))
     return entry

@@ -1,5 +1,7 @@
 """A stage's metrics for any model, through the stage's own code."""
 
+import os
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,11 +12,12 @@ from tuneline.data.sources.refs import DataRefs
 from tuneline.data.sources.splits import TRAINED_ROWS
 from tuneline.errors import UserError
 from tuneline.evaluation.intervals import Scores
+from tuneline.models.helpers import Helpers
 from tuneline.models.locate import ModelRef, locate_model
 from tuneline.models.templates import TemplateRef
-from tuneline.recipe.load import anchor, build_recipe
+from tuneline.recipe.load import anchor, build_recipe, map_places
 from tuneline.recipe.released import with_implied_keys
-from tuneline.recipe.schema import Trained
+from tuneline.recipe.trained import STAGE_PREFIX, Trained
 lazy from tuneline.models.load import load_for_inference
 
 
@@ -34,12 +37,13 @@ def evaluate(
     reference: str | Path | None = None,
     trust_remote_code: bool = False,
     include_trained: bool = False,
+    metrics: Sequence[Any] = (),
 ) -> Evaluation:
     """Score `model` on a source's test split, else its validation split, else all of it.
 
     `overrides` are a stage's settings as `KEY=VALUE`, such as `data.eval_limit=500`. For `dpo`, `reference` is the
     model to compare with: by default the one that `model` was trained from. Rows that it was trained on are left out,
-    unless `include_trained`.
+    unless `include_trained`. `metrics` are rewards for a chat model's greedy replies, which here can be functions.
     """
     if kind in ("tokenizer", "merge"):
         raise UserError(f"a {kind} stage has no metrics")
@@ -49,7 +53,10 @@ def evaluate(
     if kind in remembered:  # which for a model of 0.2.0 lacks the later keys
         settings |= {key: value for key, value in with_implied_keys(settings).items() if key == "chat_template"}
         settings |= remembered[kind]
-    document = {"name": "evaluate", "stages": {"evaluate": settings}}
+    if model_ref.folder:  # a teacher or a reward that was a stage lies beside it
+        run = model_ref.folder.parent.parent
+        settings = map_places(settings, lambda place: re.sub(f"^{STAGE_PREFIX}", lambda _: f"{run}{os.sep}", place))
+    document = {"name": "evaluate", "stages": {"evaluate": settings | ({"metrics": list(metrics)} if metrics else {})}}
     spec = build_recipe(document, Path.cwd(), [f"evaluate.{override}" for override in overrides]).stages["evaluate"]
     assert isinstance(spec, Trained)
 
@@ -57,6 +64,7 @@ def evaluate(
     sources = [replace(DataRefs.of(entry, spec.reads_documents), trained_on=trained_on) for entry in spec.data]
     seed = 42 if spec.train.seed is None else spec.train.seed
     job = stages.Job(spec, seed, sources, model_ref, trust_remote_code=trust_remote_code, scoring_only=True)
+    job = replace(job, helpers=Helpers.of(spec, {}, trust_remote_code))
     trained_rows = None if include_trained else model_ref.local_file(TRAINED_ROWS)
     stage: Any = stages.create(replace(job, template=TemplateRef.of(spec), trained_rows=trained_rows))
 

@@ -13,7 +13,7 @@ Fingerprint = dict[str, Any]  # dotted key: value
 
 
 def fingerprint(job: Job) -> Fingerprint:
-    settings = job.spec.settings(Affects.TRAINING) | {"seed": job.seed}
+    settings = job.helpers.by_contents(job.spec.settings(Affects.TRAINING)) | {"seed": job.seed}
     if starts_from(job.spec):
         contents, model = job.model_digest or "(not trained yet)", settings["model"]
         settings["model"] = model | {"tokenizer": contents} if isinstance(model, dict) else contents
@@ -32,7 +32,7 @@ def dotted(stage: dict[str, Any]) -> dict[str, Any]:
 
 def changes(stored: Fingerprint, wanted: Fingerprint, earlier_stage: str | None = None) -> list[str]:
     """What differs, in words. With nothing, the stored result is the wanted one."""
-    old, new, found = _in_effect(_completed(stored)), _in_effect(wanted), []
+    old, new, found = _in_effect(completed(stored)), _in_effect(wanted), []
     for key in sorted(key for key in old.keys() | new.keys() if old.get(key) != new.get(key)):
         if key in ("model", "model.tokenizer") and earlier_stage:
             found.append(f"{key} changed (stage {earlier_stage})")
@@ -47,11 +47,11 @@ def changes(stored: Fingerprint, wanted: Fingerprint, earlier_stage: str | None 
 
 def differences(one: Fingerprint, other: Fingerprint) -> list[str]:
     """The same for two that are both stored."""
-    return changes(one, _completed(other))
+    return changes(one, completed(other))
 
 
 def _are_digests(old: Fingerprint, new: Fingerprint, key: str) -> bool:
-    return all(str(each.get(key)).startswith("sha256:") for each in (old, new))
+    return all("sha256:" in str(each.get(key)) for each in (old, new))
 
 
 def as_it_was_run(job: Job, stored: Fingerprint) -> Job:
@@ -73,7 +73,7 @@ def as_it_was_run(job: Job, stored: Fingerprint) -> Job:
     return replace(job, spec=former(job.spec, own).model_copy(update=inner), sources=sources)
 
 
-def _completed(stored: Fingerprint) -> Fingerprint:
+def completed(stored: Fingerprint) -> Fingerprint:
     """As this release would have written it."""
     sources: list[Any] = [{} for key in stored if key.startswith("data.") and key.endswith(".source")]
     outline = {"kind": stored["kind"], "data": sources, "lora": {} if "lora.r" in stored else None}

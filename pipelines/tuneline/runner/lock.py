@@ -10,8 +10,9 @@ from typing import Any
 from tuneline import storage
 from tuneline.models.locate import LOCK
 from tuneline.recipe import documents
-from tuneline.recipe.load import map_places
-from tuneline.recipe.schema import STAGE_PREFIX, Recipe, upstream
+from tuneline.recipe.load import map_places, places_in
+from tuneline.recipe.schema import Recipe, upstream
+from tuneline.recipe.trained import STAGE_PREFIX
 from tuneline.runner.resolve import StagePlan
 
 _RECORDED: tuple[str, ...] = (
@@ -53,14 +54,15 @@ def inputs_of(plan: StagePlan) -> dict[str, Any]:
     """The contents of what a stage takes from outside the run."""
     model = {"model": plan.job.model_digest} if plan.job.model_ref and not upstream(plan.job.spec) else {}
     template = {"chat_template": plan.job.template.digest} if plan.job.template else {}
-    return model | template | {"data": [ref.digest for source in plan.job.sources for ref in source.refs]}
+    helpers = {"helpers": digests} if (digests := plan.job.helpers.from_outside()) else {}
+    return model | template | helpers | {"data": [ref.digest for source in plan.job.sources for ref in source.refs]}
 
 
 def build_lock(recipe: Recipe, done: Mapping[str, StagePlan], metrics: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
     """The lock of the finished stages. Its recipe has every default written out and every Hub revision pinned."""
     resolved, results = {}, {}
     for name, plan in done.items():
-        result, spec = metrics[name], plan.job.spec.model_dump(mode="json")
+        result, spec = metrics[name], plan.job.helpers.pinned(plan.job.spec.model_dump(mode="json"))
         if plan.job.model_ref and plan.job.model_ref.revision:
             spec["revision"] = plan.job.model_ref.revision
         if plan.job.template:
@@ -82,9 +84,11 @@ def build_lock(recipe: Recipe, done: Mapping[str, StagePlan], metrics: Mapping[s
 
 def lineage(lock: dict[str, Any], name: str) -> dict[str, Any]:
     """The part of a lock that leads to one stage, fit to publish: local files are named without their folders."""
-    chain, stages = [name], lock["recipe"]["stages"]
-    while (start := _start(stages[chain[0]])).startswith(STAGE_PREFIX):
-        chain.insert(0, start.removeprefix(STAGE_PREFIX))
+    needed, stages = {STAGE_PREFIX + name}, lock["recipe"]["stages"]
+    for other in reversed(stages):
+        if STAGE_PREFIX + other in needed:
+            needed.update(places_in(stages[other]))
+    chain = [other for other in stages if STAGE_PREFIX + other in needed]
     public = {
         name: map_places(stages[name], lambda place: f"./{Path(place).name}" if Path(place).is_absolute() else place)
         for name in chain
@@ -93,11 +97,6 @@ def lineage(lock: dict[str, Any], name: str) -> dict[str, Any]:
         "recipe": lock["recipe"] | {"stages": public},
         "results": {name: lock["results"][name] for name in chain},
     }
-
-
-def _start(stage: dict[str, Any]) -> str:
-    model = stage.get("model", "")
-    return model if isinstance(model, str) else model["tokenizer"]
 
 
 def write_lock(lock: dict[str, Any], run_folder: Path) -> bool:

@@ -9,12 +9,16 @@ from tuneline import stages
 from tuneline.errors import blame
 from tuneline.recipe.load import load_recipe
 from tuneline.recipe.schema import Recipe, upstream
+from tuneline.recipe.trained import STAGE_PREFIX
 from tuneline.runner.resolve import StagePlan, resolve_stages
 from tuneline.runner.summary import require_no_foreign_files
 
 
 def plan(
-    recipe: str | Path, out: str | Path | None = None, overrides: Sequence[str] = (), trust_remote_code: bool = False
+    recipe: str | Path | dict[str, Any],
+    out: str | Path | None = None,
+    overrides: Sequence[str] = (),
+    trust_remote_code: bool = False,
 ) -> dict[str, Any]:
     """What `run` would do with the same arguments. No weights are loaded and the run folder is not touched."""
     loaded = load_recipe(recipe, overrides)
@@ -43,7 +47,9 @@ def check(plans: dict[str, StagePlan], everything: bool = False) -> dict[str, di
     for name, planned in plans.items():
         if everything or planned.action != "reuse":
             pending = None if planned.job.model_ref else created.get(upstream(planned.job.spec) or "")
+            unmade = set(getattr(planned.job.spec, "helpers", ())) - planned.job.helpers.models.keys()
+            helpers = {helper: created[helper.removeprefix(STAGE_PREFIX)] for helper in unmade}
             with blame(name):
-                created[name] = stages.create(replace(planned.job, pending=pending))
+                created[name] = stages.create(replace(planned.job, pending=pending, pending_helpers=helpers))
                 estimates[name] = created[name].plan()
     return estimates

@@ -88,7 +88,7 @@ def reproduce(
                 raise UserError(f"{name}: the data in {source} has changed since the lock was written")
         if now != then:
             raise UserError(
-                f"{name}: its model, its chat template or its list of data is not what the lock was written with"
+                f"{name}: its model, chat template, teacher, rewards or list of data is not that of the lock"
             )
 
     repeated = run_recipe(recipe, folder, trust_remote_code)

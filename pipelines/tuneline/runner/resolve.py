@@ -7,9 +7,11 @@ from typing import Literal
 from tuneline.data.sources.refs import DataRefs, listing
 from tuneline.devices import processes
 from tuneline.errors import UserError, blame
+from tuneline.models.helpers import Helpers
 from tuneline.models.locate import ModelRef, pin_model
 from tuneline.models.templates import TemplateRef
-from tuneline.recipe.schema import Recipe, Stage, Trained, starts_from, upstream
+from tuneline.recipe.schema import Recipe, Stage, starts_from, upstream
+from tuneline.recipe.trained import Trained
 from tuneline.runner.fingerprint import Fingerprint, as_it_was_run, changes, fingerprint
 from tuneline.runner.folder import StageFolder
 from tuneline.stages import Job
@@ -40,7 +42,11 @@ def resolve_stages(
             own_seed = spec.train.seed if isinstance(spec, Trained) else None
             seed = recipe.seed if own_seed is None else own_seed
             job = Job(spec, seed, sources, model_ref, None, _batch_size(spec), trust_remote_code, smoke)
-            plans[name] = plan_stage(name, replace(job, template=TemplateRef.of(spec)), run_folder)
+            reused = {
+                other: plan.folder.model for other, plan in plans.items() if plan.folder and plan.action == "reuse"
+            }
+            job = replace(job, template=TemplateRef.of(spec), helpers=Helpers.of(spec, reused, trust_remote_code))
+            plans[name] = plan_stage(name, job, run_folder)
     return plans
 
 

@@ -14,9 +14,10 @@ from tuneline import stages, storage
 from tuneline.console import say, warn
 from tuneline.devices import processes
 from tuneline.errors import UserError, blame, releasing_frames
+from tuneline.models.helpers import Helpers
 from tuneline.models.locate import ModelRef
 from tuneline.recipe.load import load_recipe
-from tuneline.recipe.schema import Recipe, upstream
+from tuneline.recipe.schema import Recipe, stages_needed, upstream
 from tuneline.runner import lock
 from tuneline.runner.folder import StageFolder, sole_use
 from tuneline.runner.plan import check, run_folder
@@ -41,14 +42,14 @@ class Run:
 
 
 def run(
-    recipe: str | Path,
+    recipe: str | Path | dict[str, Any],
     out: str | Path | None = None,
     overrides: Sequence[str] = (),
     smoke: bool = False,
     trust_remote_code: bool = False,
     report_to: str | Sequence[str] = (),
 ) -> Run:
-    """Run a recipe file, or a bundled recipe, into `out` (default: runs/NAME).
+    """Run a recipe, given as a file, a bundled name or a dict, into `out` (default: runs/NAME).
 
     `overrides` are `STAGE.KEY=VALUE` strings. `smoke` tries a few steps of each stage and keeps nothing.
     `report_to` names trackers, such as `tensorboard`.
@@ -78,15 +79,23 @@ def run_recipe(
         done: dict[str, StagePlan] = {}
         for name, plan in plans.items():
             with blame(name):
-                if earlier := upstream(plan.job.spec):
-                    model_ref = ModelRef(str(StageFolder(folder / earlier).model), None, trust_remote_code)
-                    plan = processes.once(partial(plan_stage, name, replace(plan.job, model_ref=model_ref), folder))
+                if stages_needed(plan.job.spec):
+                    plan = processes.once(partial(_with_earlier_results, plan, folder))
                 done[name] = plan
                 releasing_frames(partial(_carry_out, plan, recipe, done, folder, trackers))
                 _answer_new_prompts(plan, StageFolder(folder / name))
             if plan.action != "reuse" or len(done) == len(plans):
                 processes.once(partial(write_summary, recipe, done, folder))
         return Run(folder, processes.once(lambda: {name: StageFolder(folder / name).metrics for name in done}))
+
+
+def _with_earlier_results(plan: StagePlan, folder: Path) -> StagePlan:
+    """Now that the stages which it needs have run."""
+    job, trust = plan.job, plan.job.trust_remote_code
+    models = {name: StageFolder(folder / name).model for name in stages_needed(job.spec)}
+    if earlier := upstream(job.spec):
+        job = replace(job, model_ref=ModelRef(str(models[earlier]), None, trust))
+    return plan_stage(plan.name, replace(job, helpers=Helpers.of(job.spec, models, trust)), folder)
 
 
 def _carry_out(

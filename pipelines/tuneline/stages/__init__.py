@@ -8,4 +8,4 @@ __all__ = ["Job", "Paths", "Stage", "create"]
 
 def create(job: Job) -> Stage:
     """The stage for a job. The kind `sft` is the class `Sft` in `sft.py`."""
-    return getattr(import_quickly(f"{__name__}.{job.spec.kind}"), job.spec.kind.title())(job)
+    return getattr(import_quickly(f"{__name__}.{job.spec.kind}"), job.spec.kind.title()).for_job(job)

@@ -10,9 +10,10 @@ from typing import Any
 
 from tuneline.data.sources.refs import DataRefs
 from tuneline.errors import UserError
+from tuneline.models.helpers import Helpers
 from tuneline.models.locate import ModelRef
 from tuneline.models.templates import TemplateRef
-lazy from tuneline.models.describe import load_config, load_tokenizer
+lazy from tuneline.models.describe import head_of, load_config, load_tokenizer, model_labels
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Job:
     template: TemplateRef | None = None
     earlier: dict[str, Job] = field(default_factory=dict)  # the stages whose weights it goes on from, nearest first
     trained_rows: Path | None = None  # for `evaluate`: the hashes of rows to leave out
+    helpers: Helpers = field(default_factory=Helpers)
+    pending_helpers: dict[str, Stage] = field(default_factory=dict)  # those that have yet to run, as `pending` is
 
     def require_unchanged_model(self) -> None:
         """For when the model has been read: the result is recorded under its digest, so must come from those files."""
@@ -53,6 +56,10 @@ class Stage(ABC):
     def __init__(self, job: Job) -> None:
         self.job, self.spec = job, job.spec
 
+    @classmethod
+    def for_job(cls, job: Job) -> Stage:
+        return cls(job)
+
     @cached_property
     def tokenizer(self) -> Any:
         """The one that the stage's result will have."""
@@ -67,6 +74,16 @@ class Stage(ABC):
             return self.job.pending.config
         assert self.job.model_ref
         return load_config(self.job.model_ref)
+
+    def helper(self, name: str) -> tuple[Any, Any, str, list[str]]:
+        """The tokenizer, the configuration, the head and the labels of a teacher or of a model that gives a reward."""
+        pending: Any = self.job.pending_helpers.get(name)
+        while pending and not hasattr(pending, "head") and pending.job.pending:  # a merge
+            pending = pending.job.pending
+        if pending and hasattr(pending, "head"):
+            return pending.tokenizer, pending.config, pending.head, pending.labels
+        model_ref = pending.job.model_ref if pending else self.job.helpers.models[name]
+        return load_tokenizer(model_ref), (config := load_config(model_ref)), head_of(model_ref), model_labels(config)
 
     @abstractmethod
     def plan(self) -> dict[str, Any]:

@@ -24,12 +24,20 @@ class Dpo(ChatStage):
         return encode_alternatives(rows, REPLIES, self.chat, self.max_length, self.strings)
 
     def objective(self) -> Preference:
-        return Preference(self.spec.beta, self.spec.losses)
+        spec = self.spec
+        return Preference(spec.beta, spec.losses, spec.label_smoothing, spec.simpo_gamma, spec.discopop_tau)
 
     @property
     def validation_metrics(self) -> Sequence[str]:  # type: ignore[override]
         """Trials with different objectives cannot be compared by their losses."""
-        differ = self.spec.sweep.keys() & {"beta", "loss_type", "loss_weights"}
+        differ = self.spec.sweep.keys() & {
+            "beta",
+            "loss_type",
+            "loss_weights",
+            "label_smoothing",
+            "simpo_gamma",
+            "discopop_tau",
+        }
         return ["loss"] * (not differ) + ["preference_accuracy", "likelihood_accuracy"]
 
     def settings_in_force(self) -> dict[str, Any]:
@@ -42,13 +50,14 @@ class Dpo(ChatStage):
             torch.tensor(scores.details[name], dtype=torch.float64).flatten()
             for scores, name in ((own, "log_probs"), (start or own, "log_probs"), (own, "lengths"))
         )
-        pairs = self.objective().by_pair(policy, reference, lengths, 1 / lengths[::2].mean())
+        pairs = self.objective().by_pair(policy, reference, lengths, -policy[::2] / lengths[::2].mean())
+        margins = self.spec.beta * chosen_minus_rejected(policy - reference)  # also where the loss has no reference
         metrics = means(
             loss=pairs["loss"],
-            preference_accuracy=_wins(pairs["rewards/margins"]),
+            preference_accuracy=_wins(margins),
             likelihood_accuracy=_wins(chosen_minus_rejected(policy / lengths)),
         )
-        return metrics | own | Scores(details={"margins": pairs["rewards/margins"].tolist()})
+        return metrics | own | Scores(details={"margins": margins.tolist()})
 
     def score(self, scorer: Scorer, before: Scores | None) -> Scores:
         return self.measure(scorer, self.test_examples, before) | self.replies(scorer)

@@ -7,7 +7,7 @@ from tuneline import stages
 from tuneline.data.encoding.store import Examples
 from tuneline.engine.scorer import Scorer
 from tuneline.evaluation.intervals import Scores
-from tuneline.recipe.schema import Trained
+from tuneline.recipe.trained import Trained
 from tuneline.stages.base import Job
 
 _MOST_TOKENS = 20_000  # for each stage; a paired change needs far fewer rows than a score does
@@ -27,5 +27,6 @@ def earlier_scores(stage: Any, scorer: Scorer) -> dict[str, Scores]:
     return {
         name: earlier.measure(scorer, examples, None).without(*earlier.relative_metrics)
         for name, earlier, examples in earlier_stages(stage.job)
+        if earlier.shows_forgetting
         if (earlier.head, earlier.labels) == (stage.head, stage.labels) and earlier.test_digest() != stage.test_digest()
     }

@@ -13,22 +13,26 @@ from tuneline.models.factory import ModelFactory
 _RUNTIME_BYTES = 0.75 * 2**30  # Python and the libraries, which on a CPU share the model's memory
 
 
-def estimate(factory: ModelFactory, steps: StepLoader, validates: bool) -> dict[str, Any]:
+def estimate(
+    factory: ModelFactory, steps: StepLoader, validates: bool, keeps_start: bool, besides: int
+) -> dict[str, Any]:
+    """`besides` are the bytes of a teacher and of the models that give rewards."""
     weights = list(factory.skeleton().parameters())
     total = sum(weight.numel() for weight in weights)
     trained = sum(weight.numel() for weight in weights if weight.requires_grad)
     sizes = steps.dataset.num_tokens
-    longest, device = int(sizes.max()), current_device()
+    heaviest = [example.num_tokens for example in steps.heaviest_step()]
+    longest, device = max(heaviest), current_device()
 
-    tokens = int(np.sort(sizes)[-max(1, steps.batch_size // processes.count()) :].sum())
+    tokens = sum(heaviest[: max(1, steps.batch_size // processes.count())])
     tokens = max(longest, min(tokens, factory.spec.micro_batch_tokens or device.saturating_tokens or tokens))
     number = 4 if factory.precision == "fp32" else 2
     frozen = {"4bit": 0.6, "8bit": 1.1}.get(factory.quantization or "", number)
     # A trained weight comes with its gradient, the optimizer's state, and under autocast a rounded copy.
-    per_weight = 8 + optimizer_bytes(factory.spec.train.optim) + number % 4
+    per_weight = 8 + optimizer_bytes(factory.spec.train.optim) + number % 4 + 4 * keeps_start
     best = 4 * (validates and factory.spec.train.load_best_model_at_end)  # a copy on the host, and in checkpoints
     per_weight += best * device.is_cpu
-    fixed = _RUNTIME_BYTES * device.is_cpu + (total - trained) * frozen + trained * per_weight
+    fixed = _RUNTIME_BYTES * device.is_cpu + besides + (total - trained) * frozen + trained * per_weight
     chosen = Budget(tokens, bool(factory.spec.train.activation_checkpointing))
     saved = 4 * (trained if factory.saves_adapter else total)
     return {
@@ -37,10 +41,9 @@ def estimate(factory: ModelFactory, steps: StepLoader, validates: bool) -> dict[
             "total": int(sizes.sum()),
             "median": int(np.median(sizes)),
             "p95": int(np.percentile(sizes, 95)),
-            "longest": longest,
+            "longest": int(sizes.max()),
         },
         "steps": steps.total,
-        "global_batch_size": steps.batch_size,
         "precision": factory.precision,
         "parameters": total,
         "trainable_parameters": trained,

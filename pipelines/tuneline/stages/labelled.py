@@ -25,7 +25,29 @@ from tuneline.stages.trained import TrainedStage
 _ROWS_GUESSED = 250
 
 
-class LabelledStage(TrainedStage):
+class NewHead(TrainedStage):
+    """A stage that puts a head with `labels` on its model, unless that has it already."""
+
+    def adapt(self, model: Any) -> None:
+        config = model.config.get_text_config()
+        if getattr(config, "pad_token_id", None) is None or hasattr(model, "score"):  # which finds a text's end by it
+            config.pad_token_id = self.tokenizer.pad_token_id
+
+    @property
+    def starts_at_random(self) -> bool:
+        start = self.factory.model_ref
+        return not (start and head_of(start) == self.head and self.labels == model_labels(self.config))
+
+    def score_start(self, scorer: Scorer) -> Scores:
+        """A head that has just been drawn can only guess, and a sample of the rows shows that as well as all do."""
+        stage = copy(self)
+        if self.starts_at_random:
+            stride = max(1, self.test_examples.counts["kept"] // _ROWS_GUESSED)
+            stage.test_examples = replace(self.test_examples, stride=stride)
+        return stage.score(scorer, None)
+
+
+class LabelledStage(NewHead):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         facts, known = self.rows.facts, model_labels(self.config)
@@ -40,27 +62,9 @@ class LabelledStage(TrainedStage):
     def label_ids(self) -> dict[str, int]:
         return match_labels(self.rows.facts["labels"], self.rows.facts["class_names"], self.labels)
 
-    def adapt(self, model: Any) -> None:
-        config = model.config.get_text_config()
-        if getattr(config, "pad_token_id", None) is None or hasattr(model, "score"):  # which finds a text's end by it
-            config.pad_token_id = self.tokenizer.pad_token_id
-
-    @property
-    def starts_at_random(self) -> bool:
-        start = self.factory.model_ref
-        return not (start and head_of(start) == self.head and self.labels == model_labels(self.config))
-
     def test_digest(self) -> str:
         """Of the rows, since these metrics do not depend on the tokenizer."""
         return storage.digest(self.test_rows())
-
-    def score_start(self, scorer: Scorer) -> Scores:
-        """A head that has just been drawn can only guess, and a sample of the rows shows that as well as all do."""
-        stage = copy(self)
-        if self.starts_at_random:
-            stride = max(1, self.test_examples.counts["kept"] // _ROWS_GUESSED)
-            stage.test_examples = replace(self.test_examples, stride=stride)
-        return stage.score(scorer, None)
 
     def judge(self, scorer: Scorer, examples: Examples) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """For each example, the true labels' log-probabilities and the predicted labels."""

@@ -10,7 +10,7 @@ from tuneline.devices import launch
 from tuneline.engine.training.steps import StepLoader, in_steps
 from tuneline.errors import UserError, unknown
 from tuneline.evaluation.verdicts import FEWEST_ROWS
-from tuneline.recipe.schema import Trained
+from tuneline.recipe.trained import Trained
 
 _SHARE = 0.1  # of the tokens trained on; scoring a token takes less than half as long as training on it
 _WANTED_TIMES, _MOST_TIMES = 5, 10
@@ -31,8 +31,13 @@ class Schedule:
         return {"rows": len(set(self.examples.rows)), "eval_steps": self.steps(spec, total), "metric": self.metric}
 
 
-def schedule(spec: Trained, source: StepLoader, examples: Examples, metrics: Sequence[str]) -> Schedule | None:
-    """None if there is no validation. What the recipe asks for may take more than the usual share."""
+def schedule(
+    spec: Trained, source: StepLoader, examples: Examples, metrics: Sequence[str], repeats: int
+) -> Schedule | None:
+    """None if there is no validation. What the recipe asks for may take more than the usual share.
+
+    Training goes `repeats` times through each example of a step, as GRPO does with its samples.
+    """
     asked, patience = spec.keys_that_need_validation, spec.train.early_stopping_patience
     metric = (spec.train.metric_for_best_model or metrics[0]).removeprefix("eval_")  # as transformers allows
     if metric not in metrics:
@@ -48,7 +53,7 @@ def schedule(spec: Trained, source: StepLoader, examples: Examples, metrics: Seq
                 "or `data.validation_limit` to cut that many from train."
             )
         return None
-    allowed = _SHARE * source.dataset.num_tokens.sum() * source.total / source.steps_per_epoch
+    allowed = _SHARE * repeats * source.dataset.num_tokens.sum() * source.total / source.steps_per_epoch
     if not any(data.asks_for_validation for data in spec.data):
         affordable = allowed * examples.counts["kept"] / examples.num_tokens.sum()  # rows, over all validations
         rows = max(affordable / _WANTED_TIMES, min(affordable, _WANTED_ROWS), _ROWS_TO_STEER * bool(asked))

@@ -23,23 +23,25 @@ from tuneline.devices.device import current_device, is_out_of_memory
 from tuneline.engine.scorer import Scorer
 from tuneline.engine.training.checkpoints import Checkpoints, as_os_error
 from tuneline.engine.training.memory import remedies
-from tuneline.engine.training.steps import StepLoader
+from tuneline.engine.training.steps import Prepare, StepLoader
 from tuneline.errors import UserError
 from tuneline.evaluation.intervals import Scores
 from tuneline.evaluation.tokens import token_loss
 from tuneline.models.describe import Head, resolve_max_length, scratch_config, tokenizer_digest
 from tuneline.models.factory import ModelFactory
+from tuneline.models.helpers import without_local_helpers
 from tuneline.models.load import load_for_inference, rows_of_adapter
 from tuneline.models.locate import ModelRef, write_metadata
 from tuneline.models.tokens import NewTokens
 from tuneline.objectives.base import Objective
 from tuneline.objectives.cross_entropy import CrossEntropy
-from tuneline.recipe.schema import Trained
 from tuneline.recipe.sections import Affects, FromScratch
+from tuneline.recipe.trained import Trained
 from tuneline.stages import vocabulary
 from tuneline.stages.base import Job, Paths, Stage
 from tuneline.stages.course import run_course
 from tuneline.stages.planning import plan_training
+from tuneline.stages.preview import Piece, preview
 from tuneline.stages.schedule import Schedule, schedule
 lazy from tuneline.engine.training.train import Training
 
@@ -55,6 +57,8 @@ class TrainedStage(Stage):
     validation_metrics: Sequence[str] = ("loss",)  # those of `measure`; by default the first one decides
     branch_label = "or:"  # what `plan` shows between an example's completions
     labels: list[str] = []
+    shows_forgetting = True  # whether later stages are scored on its test rows, which must then be cheap
+    samples_per_prompt = 1
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
@@ -139,12 +143,28 @@ class TrainedStage(Stage):
     def encoding_key(self) -> Any:
         """What `encode` depends on, besides the settings and the tokenizer."""
 
+    def row_formats(self) -> Sequence[RowFormat]:
+        return self.formats
+
+    def prepare(self, scorer: Scorer) -> Prepare | None:
+        """For a kind whose steps depend on the model in training, which is in `scorer` and as yet untrained."""
+        return None
+
+    @property
+    def keeps_starting_weights(self) -> bool:
+        """Whether `prepare` holds a copy of them."""
+        return False
+
+    def preview(self) -> list[Piece]:
+        first = self.transform(self.train_examples[0], 0, 0)
+        return preview(first, self.head, self.tokenizer, self.labels, self.branch_label)
+
     @cached_property
     def rows(self) -> Rows:
         splits = ("eval",) if self.job.scoring_only else SPLITS
         job = self.job
         return processes.once(
-            lambda: load_rows(self.spec.kind, self.formats, job.sources, job.seed, splits, job.trained_rows)
+            lambda: load_rows(self.spec.kind, self.row_formats(), job.sources, job.seed, splits, job.trained_rows)
         )
 
     @cached_property
@@ -202,7 +222,9 @@ class TrainedStage(Stage):
         is_short = smoke and self.job.smoke
         train = self.spec.train.model_copy(update={"max_steps": _SMOKE_STEPS}) if is_short else self.spec.train
         seed = self.job.seed if train.data_seed is None else train.data_seed
-        return StepLoader(self.train_examples, self.transform, train, self.job.global_batch_size, seed)
+        return StepLoader(
+            self.train_examples, self.transform, train, self.job.global_batch_size // self.samples_per_prompt, seed
+        )
 
     def scorer(self, model: Any) -> Scorer:
         """After the start-up check."""
@@ -248,6 +270,7 @@ class TrainedStage(Stage):
 
     def training(self, scorer: Scorer, checkpoints: Checkpoints, events: Path, **options: Any) -> Training:
         objective, source = self.objective(), self.step_source()
+        options["prepare"] = self.prepare(scorer)
         return Training(
             scorer, self.tokenizer, objective, source, self.spec, self.job.seed, checkpoints, events, **options
         )
@@ -255,7 +278,8 @@ class TrainedStage(Stage):
     @cached_property
     def schedule(self) -> Schedule | None:
         """The trials of a sweep share it, so that they are scored on the same rows."""
-        planned = schedule(self.spec, self.step_source(smoke=False), self.validation_examples, self.validation_metrics)
+        source, examples = self.step_source(smoke=False), self.validation_examples
+        planned = schedule(self.spec, source, examples, self.validation_metrics, self.samples_per_prompt)
         if planned and self.job.smoke:
             return replace(planned, examples=replace(planned.examples, most=_SMOKE_EXAMPLES), times=1)
         return planned
@@ -300,4 +324,5 @@ class TrainedStage(Stage):
         """With these, `evaluate` scores the model as this stage did: the kind's own, and a few of every stage's."""
         settings = self.spec.settings(Affects.TRAINING)
         own = {name: value for name, value in settings.items() if name not in Trained.model_fields}
+        own = without_local_helpers(self.job.helpers.pinned(own))
         return own | {"precision": self.spec.precision, "max_length": self.max_length, "train": {"seed": self.job.seed}}

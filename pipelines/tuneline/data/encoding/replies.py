@@ -10,7 +10,7 @@ from tuneline.data.encoding.exchanges import as_trees, exchange_texts, replies_i
 from tuneline.data.encoding.store import Encoded
 from tuneline.data.encoding.template import Options
 from tuneline.data.encoding.text import tokenize
-from tuneline.data.example import Example, Node
+from tuneline.data.example import Example
 from tuneline.data.formats.cells import Dropped
 from tuneline.data.formats.messages import Message, texts_of, turn
 from tuneline.data.formats.rows import Row
@@ -63,6 +63,15 @@ def encode_alternatives(
 ) -> list[Encoded | Dropped]:
     """Each row's `prompt`, with a child for the reply in each of `columns`."""
     return _encode([_draft(row, columns, chat, strings, False) for row in rows], chat, max_length)
+
+
+def encode_prompts(rows: list[Row], chat: ChatFormat, max_length: int, strings: Strings) -> list[Encoded | Dropped]:
+    """Each row's `prompt` alone, as it stands before a reply."""
+    encoded = encode_alternatives([row | {"reply": "."} for row in rows], ["reply"], chat, max_length, strings)
+    return [
+        each if isinstance(each, Dropped) else Encoded([Example.path(each.examples[0].prompt_ids, 0)], each.lost_tokens)
+        for each in encoded
+    ]
 
 
 def _as_reply(reply: str | Message) -> Message:
@@ -170,7 +179,7 @@ def _alternatives(prompt: list[int], replies: list[list[int]], uncut: list[list[
         raise Dropped("empty prompt")
     if _all_equal(replies):
         raise Dropped("identical replies" if _all_equal(uncut) else "identical replies after cutting to max_length")
-    return Example.tree([Node(prompt), *(Node(reply, 1, parent=0) for reply in replies)])
+    return Example.group(prompt, replies)
 
 
 def _all_equal(replies: list[list[int]]) -> bool:

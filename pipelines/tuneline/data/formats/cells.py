@@ -1,8 +1,10 @@
 """From a cell as it was stored to a text, a label or a list."""
 
 import json
+import math
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 from unicodedata import normalize
@@ -75,6 +77,13 @@ def weight(value: Any) -> float:
     if not re.fullmatch(r"true|false|[0-9.]+", name) or name.count(".") > 1:
         raise UserError(f"a weight must be true, false or a number from 0 up, not {name[:40]!r}")
     return float(name == "true" if name.isalpha() else name)
+
+
+def number(value: Any, what: str) -> float:
+    with suppress(ValueError):
+        if math.isfinite(found := float(spelling(value))):
+            return found
+    raise UserError(f"a {what} must be a number, not {str(value)[:40]!r}")
 
 
 def items(value: Any) -> list[Any]:

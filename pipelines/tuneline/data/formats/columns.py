@@ -128,6 +128,8 @@ class Converter:
         labelled = self.columns.get("label") or self.columns.get("tags") or [""]
         self.class_names = class_names.get(labelled[0], [])
         self.unused = dict.fromkeys(_left_over(first, [name for names in self.columns.values() for name in names]))
+        if self.form.keeps == "all":
+            self.unused = {}
         self._message_roles = [role for role in self.columns if role in _MESSAGE_ROLES]
         self._minus_one_is_missing = cache(self._has_other_labels)
 
@@ -140,6 +142,11 @@ class Converter:
             if given[role] and messages.holds_messages(given[role]):
                 fields = messages.unused_fields(given[role])
                 self.unused |= {f"{self.columns[role][0]}.{name}": None for name in fields}
+        if self.form.keeps != "nothing":
+            answer = (
+                {"answer": None if cells.is_blank(given["answer"]) else given["answer"]} if "answer" in given else {}
+            )
+            row["columns"] = (stored if self.form.keeps == "all" else {}) | answer
         return row
 
     def _values(self, names: Sequence[str]) -> Iterable[Any]:

@@ -1,5 +1,6 @@
 """Rows of chat data as a conversation, a prompt with its completion, or a preference pair."""
 
+from collections.abc import Callable
 from typing import Any
 
 from tuneline.data.formats import cells, messages
@@ -45,6 +46,61 @@ def pair(row: Row) -> Row:
     if "weight" in result:
         raise Dropped("a pair cannot have a weight")
     return result
+
+
+def pair_with_margin(row: Row) -> Row:
+    return pair(row) | {"margin": 0.0 if is_blank(row.get("margin")) else cells.number(row["margin"], "margin")}
+
+
+def rated(convert: Callable[[Row], Row], row: Row) -> Row:
+    """The last reply of the conversation that `convert` finds, with its thumb up or down."""
+    if "label" not in row:
+        raise UserError(
+            "no column marks each reply as good or bad, with true and false, 1 and 0, or up and down. "
+            "Name yours with `columns: {label: COLUMN}`, or give `chosen` and `rejected`."
+        )
+    if (verdict := cells.verdict(row["label"])) is None:
+        raise Dropped("empty label")
+    result = _split_last_reply(convert({role: value for role, value in row.items() if role != "label"}))
+    if "weight" in result:
+        raise Dropped("a rated reply cannot have a weight")
+    return result | {"label": str(verdict).lower()}
+
+
+def _split_last_reply(row: Row) -> Row:
+    if "messages" not in row:
+        return row
+    *earlier, reply = row.pop("messages")
+    return {"prompt": earlier, "completion": _bare(reply)} | row
+
+
+def prompt(row: Row) -> Row:
+    """What the model is to answer. The reply that the row has, if any, is kept as the expected one."""
+    row = {role: value for role, value in row.items() if role != "label"}  # a bad reply's prompt is a good prompt
+    asked: Any
+    if "instruction" in row:
+        asked = _turns(_instruction(row), "user")
+    elif "chosen" in row:
+        asked = _exchange(row, "chosen")
+    else:
+        asked = (
+            messages.messages(row["messages"])
+            if "messages" in row
+            else messages.text_or_messages(row["prompt"], "prompt")
+        )
+    reply = row.get("completion", row.get("output"))
+    reply = None if is_blank(reply) else messages.messages(reply)[-1] if messages.holds_messages(reply) else text(reply)
+    if isinstance(asked, str) and all(map(is_blank, map(row.get, _NEED_TURNS))):
+        result = {"prompt": asked} | _plain_context(row)
+    else:
+        if (turns := _turns(asked, "user"))[-1]["role"] == "assistant":
+            if "prompt" in row:
+                raise Dropped("the prompt ends with a reply")
+            *turns, reply = turns
+        result = _split_last_reply(_conversation(row, [*turns, turn("assistant", ".")]))
+    if "weight" in result:
+        raise Dropped("a prompt cannot have a weight")
+    return result | {"completion": reply or ""}
 
 
 def _bare(reply: Message) -> str | Message:

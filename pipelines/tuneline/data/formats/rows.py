@@ -2,17 +2,20 @@
 
 CONVERSATIONS      {messages} or {prompt, completion} or {text}
 PREFERENCES        {prompt, chosen, rejected}; the prompt is a string or messages, a reply a string or a message
+RATED_REPLIES      the same, or {prompt, completion, label}, with a label of "true" or "false"
+PROMPTS            {prompt}, with a completion if the row has one
 LABELLED_TEXTS     {text, label}, with text_pair if there is one
 TAGGED_WORDS       {tokens, tags}
 TRANSLATIONS       {source_text, target_text}
 ANY_TEXT           {text}
 
-The first two may also have tools, chat_template_kwargs, weight, and beside a string prompt, system.
+The first four may also have tools, chat_template_kwargs, weight, and beside a string prompt, system.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal
 
 from tuneline.data.formats import cells, conversations
 from tuneline.data.formats.cells import Dropped, text
@@ -21,7 +24,7 @@ from tuneline.data.formats.messages import texts_of
 from tuneline.errors import UserError
 
 Row = dict[str, Any]
-_NOT_TEXTS = ("label", "tags", "tools", "chat_template_kwargs", "weight")
+_NOT_TEXTS = ("label", "tags", "tools", "chat_template_kwargs", "weight", "margin", "columns", "origin")
 
 
 @dataclass(frozen=True)
@@ -29,11 +32,18 @@ class RowFormat:
     needs: tuple[str, ...]
     convert: Callable[[Row], Row]
     may_have: tuple[str, ...] = ()
+    keeps: Literal["nothing", "answer", "all"] = "nothing"  # of the row's cells, as they are, under `columns`
 
     @classmethod
     def of_texts(cls, *roles: str) -> RowFormat:
         """Columns that each hold a text. A row with a blank one is dropped."""
         return cls(roles, lambda row: {role: text(row[role], "text") for role in roles})
+
+
+def for_rewards(formats: Sequence[RowFormat], every_column: bool) -> list[RowFormat]:
+    """The same formats, whose rows also have the `columns` that rewards may read, and their `origin`."""
+    keeps: Any = "all" if every_column else "answer"
+    return [replace(form, may_have=(*form.may_have, "answer"), keeps=keeps) for form in formats]
 
 
 def _labelled(row: Row) -> Row:
@@ -94,6 +104,19 @@ PREFERENCES = (
     RowFormat(("messages", "chosen", "rejected"), conversations.pair, CONTEXT_ROLES),
     RowFormat(("instruction", "chosen", "rejected"), conversations.pair, ("input", *CONTEXT_ROLES)),
     RowFormat(("chosen", "rejected"), conversations.pair, CONTEXT_ROLES),
+)
+PAIRS_WITH_MARGINS = tuple(
+    RowFormat(form.needs, conversations.pair_with_margin, (*form.may_have, "margin")) for form in PREFERENCES
+)
+RATED_REPLIES = (
+    *PREFERENCES,
+    *(RowFormat(form.needs, partial(conversations.rated, form.convert), form.may_have) for form in _CHATS[1:4]),
+)
+PROMPTS = (
+    RowFormat(("prompt",), conversations.prompt, ("completion", *CONTEXT_ROLES)),
+    RowFormat(("messages",), conversations.prompt, CONTEXT_ROLES),
+    RowFormat(("instruction",), conversations.prompt, ("input", "output", *CONTEXT_ROLES)),
+    RowFormat(("chosen",), conversations.prompt, CONTEXT_ROLES),
 )
 LABELLED_TEXTS = (RowFormat(("text", "label"), _labelled, ("text_pair",)),)
 TAGGED_WORDS = (RowFormat(("tokens", "tags"), _tagged),)

@@ -78,7 +78,8 @@ def load_rows(
         np.save(folder / TRAINED_ROWS, np.array(writers["train"].hashes, np.int64))
         storage.write_json(folder / "facts.json", facts)
 
-    key = [storage.code_digest(), kind, seed, wanted, [source.identity() for source in sources]]
+    forms = [kind, *((form.needs, form.keeps) for form in formats)]
+    key = [storage.code_digest(), forms, seed, wanted, [source.identity() for source in sources]]
     folder = storage.cached("rows", [*key, trained and storage.digest_file(trained)], fill)
     facts = storage.read_json(folder / "facts.json")
     for source, opened in zip(sources, facts["opened"], strict=True):  # a file that is no data is not in the key
@@ -101,6 +102,11 @@ def _unused_files(source: DataRefs, opened: list[list[str]]) -> list[str]:
     return names
 
 
+def _line(row: Row) -> str:
+    """A row is the same row with or without the cells that are kept for rewards."""
+    return _ENCODER.encode({role: row[role] for role in row if role != "columns"} if "columns" in row else row)
+
+
 @dataclass
 class _Writer:
     file: IO[str]
@@ -120,10 +126,10 @@ class _Writer:
             self.dropped[str(row)] += 1
         elif self.learnable is not None and not all(label in self.learnable for label in labels_of(row)):
             self.dropped["no training row has its label"] += 1
-        elif (digest := text_hash(line := _ENCODER.encode(row))) in self.trained:
+        elif (digest := text_hash(line := _line(row))) in self.trained:
             self.dropped[TRAINED_ON] += 1
         else:
-            self.file.write(line + "\n")
+            self.file.write((_ENCODER.encode(row | {"origin": where}) if "columns" in row else line) + "\n")
             self.hashes.append(digest)
             self._count(where, row)
 

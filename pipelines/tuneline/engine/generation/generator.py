@@ -9,7 +9,7 @@ from typing import Any
 from tuneline.devices import processes
 from tuneline.devices.device import current_device
 from tuneline.devices.sharding import is_sharded
-from tuneline.engine.batching import group_packed, group_padded, in_batches
+from tuneline.engine.batching import fair_share, group_packed, group_padded, in_batches
 from tuneline.engine.footprint import cached_token_bytes
 from tuneline.engine.generation.packed import PackedDecoder
 from tuneline.engine.generation.sampling import Completion, Request, Sampler, SamplingParams, Watcher
@@ -19,7 +19,7 @@ from tuneline.engine.packing.rope import long_rope_limit
 from tuneline.engine.scorer import inferring
 from tuneline.models.describe import context_length
 
-_BATCH_TOKENS = 16_384
+_CPU_SLOTS, _GPU_SLOTS = 2**14, 2**18  # the most in a batch
 
 
 @dataclass(frozen=True)
@@ -77,15 +77,21 @@ class Generator:
             return 1, min(limits[index], 1) if packed else limits[index], 0 if may_differ else lengths[index]
 
         order = sorted(range(len(requests)), key=lambda index: (must_share(index), -ends[index]))
-        sizes, group = [end * params.n * params.beams for end in ends], group_packed if packed else group_padded
-        budget = self._cache_slots()
+        sizes, group = [end * params.n * params.beams for end in ends], group_padded
+        if packed:  # which keeps a prompt once
+            sizes, group = (
+                [size - length * (params.n - 1) for size, length in zip(sizes, lengths, strict=True)],
+                group_packed,
+            )
+        budget = self._cache_slots() if is_sharded(self.model) else min(self._cache_slots(), fair_share(sizes))
         return [batch for _, alike in groupby(order, must_share) for batch in group(list(alike), sizes, budget)]
 
     def _cache_slots(self) -> int:
         """As many as half of the free memory holds, with their prefill; a power of two, so that it seldom varies."""
         slot = cached_token_bytes(self.model.config, self.precision)
-        halvings = max(0, math.ceil(math.log2(2 * slot * _BATCH_TOKENS / max(1, current_device().free_memory()))))
-        return _BATCH_TOKENS >> processes.largest([halvings])[0]
+        most = _CPU_SLOTS if current_device().is_cpu else _GPU_SLOTS
+        halvings = max(0, math.ceil(math.log2(2 * slot * most / max(1, current_device().free_memory()))))
+        return most >> processes.largest([halvings])[0]
 
 
 def room_after(config: Any, prompt_length: int, wanted: int) -> int:

@@ -27,16 +27,14 @@ class PackedDecoder:
 
     def decode(self, sampler: Sampler) -> None:
         sequences, n = sampler.sequences, sampler.params.n
-        cache = KVCache(np.array([len(sequence.context) + sequence.limit for sequence in sequences]), self.device)
+        prompts, limits = np.array([(len(sequence.context), sequence.limit) for sequence in sequences[::n]]).T
+        cache = KVCache(prompts, limits, self.device, n)
         rows, step = (
             list(range(len(sequences))),
             partial(next_logits, self.packed, cache, output_layer=self.output_layer),
         )
         with self.packed.active():
-            # A prompt's first completion computes it, and the others start from a copy.
             logits = step(rows[::n], [sequence.context for sequence in sequences[::n]])
-            if n > 1:
-                cache.copy([row - row % n for row in rows], rows)
             sampler.advance(rows, logits.repeat_interleave(n, dim=0))
             while rows := sampler.unfinished():
                 newest = [sequences[row].completion.token_ids[-1:] for row in rows]

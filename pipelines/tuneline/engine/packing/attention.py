@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
@@ -89,7 +88,7 @@ def packed_attention(
         if kernel := kernel_of(query, value, segments, options):
             key, value = _gathered(key, segments.key_index), _gathered(value, segments.key_index)
             return kernel(query, key, value, segments, options.call).unsqueeze(0), None
-        attend = blockwise if segments.key_starts is None or options.needs_formula else _in_place
+        attend = _in_place if segments.in_cache and not options.needs_formula else blockwise
         return attend(query, key, value, segments, options).unsqueeze(0), None
 
 
@@ -104,16 +103,20 @@ def _gathered(tokens: Tensor, index: Tensor | None) -> Tensor:
 
 
 def _in_place(query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: Options) -> Tensor:
-    """For decoding, where gathering the keys would take longer than reading them. A last token needs no mask."""
-    assert segments.key_starts is not None
-    ends = segments.key_starts + segments.keys
-    firsts = ends - np.minimum(segments.keys, options.window or segments.keys)
-    keys, values = (tokens.transpose(0, 1)[None] for tokens in (key, value))
-    queries = query.to(key.dtype).unflatten(1, (key.shape[1], -1))  # heads that share their keys become rows
-    mixed = [
-        scaled_dot_product_attention(one, keys[:, :, first:end], values[:, :, first:end], scale=options.scale)
-        for one, first, end in zip(queries.split(1), firsts.tolist(), ends.tolist(), strict=True)
-    ]
+    """For decoding, where gathering the keys would take longer than reading them.
+
+    All the queries of a tree that read a key head are rows of one product, so each key is read once.
+    """
+    assert segments.in_cache
+    queries, mixed = query.to(key.dtype).unflatten(1, (key.shape[1], -1)), []
+    for block in segments.in_cache(options.window, queries.shape[2], key.dtype):
+        trees, sequences = block.queries.shape
+        keys, values = (
+            tokens[block.slots].unflatten(0, (trees, -1))[:, block.visible].transpose(1, 2) for tokens in (key, value)
+        )
+        rows = queries[block.queries].transpose(1, 2).flatten(2, 3)
+        rows = scaled_dot_product_attention(rows, keys, values, block.mask, scale=options.scale)
+        mixed.append(rows.unflatten(2, (sequences, -1)).transpose(1, 2).flatten(0, 1)[block.real])
     return torch.cat(mixed).flatten(1, 2).to(query.dtype)
 
 

@@ -115,7 +115,8 @@ def _output_positions(example: Example, branch: Branch, layout: Layout) -> np.nd
     own = np.arange(branch.start, branch.end)
     if layout.head == "sequence":
         if layout.pooled == "last":  # as transformers does it: the last token that is not the padding token
-            return np.append(0, own[example.input_ids != layout.pad_id])[-1:]
+            path = np.append(branch.shared, own)
+            return np.append(path[0], path[example.input_ids[path] != layout.pad_id])[-1:]
         return own[:1] if layout.pooled == "first" else own
     in_loss = example.weights[own] != 0
     if layout.head != "causal":

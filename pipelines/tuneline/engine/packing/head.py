@@ -18,9 +18,10 @@ _TILE = 2**27  # logits that are held at once; more than that are computed again
 _TINY, _HUGE = 2**-20, 2**60  # inputs on which a soft cap is the identity, and a constant
 
 
-def selective_log_softmax(logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
+def selective_log_softmax(logits: Tensor, targets: Tensor, smoothing: float = 0.0, temperature: float = 1.0) -> Tensor:
     """[S, V], [S] -> [S]: each target's log-probability, 0 for IGNORE. The plain form of `FusedHead.log_probs`."""
-    return -torch.nn.functional.cross_entropy(logits.float(), targets, reduction="none", label_smoothing=smoothing)
+    scaled = logits.float() if temperature == 1 else logits.float() / temperature
+    return -torch.nn.functional.cross_entropy(scaled, targets, reduction="none", label_smoothing=smoothing)
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,10 @@ class FusedHead:
         scale, limit = logits[0].item() / _TINY, logits[1].item()
         head = cls(layer, scale, limit if limit < _HUGE**0.5 else None)
         return head if scale > 0 and torch.allclose(head.transform(given), logits, rtol=1e-5, atol=1e-6) else None
+
+    def at(self, temperature: float) -> FusedHead:
+        """The head whose logits are these, divided by `temperature`."""
+        return FusedHead(self.layer, self.scale / temperature, self.softcap and self.softcap / temperature)
 
     def transform(self, outputs: Tensor) -> Tensor:
         scaled = outputs if self.scale == 1 else outputs.float() * self.scale

@@ -67,9 +67,9 @@ class PackedModel:
         patches = [(self.inner.get_output_embeddings(), "forward", output_layer)] if output_layer else []
         return self._forward(row, patches)[0]
 
-    def log_probs(self, batch: Batch) -> Tensor:
+    def log_probs(self, batch: Batch, temperature: float = 1.0) -> Tensor:
         """[S], in fp32."""
-        return self._outputs(batch, Needs())[0]
+        return self._outputs(batch, Needs(temperature=temperature))[0]
 
     def training_outputs(self, batch: Batch, needs: Needs) -> tuple[Tensor, Tensor | None]:
         """What an objective needs, and the router's loss if there is one."""
@@ -81,11 +81,11 @@ class PackedModel:
     def _outputs(self, batch: Batch, needs: Needs, **options: Any) -> tuple[Tensor, Any]:
         ids, smoothing = batch.targets.ids, needs.label_smoothing
         if self.fused_head and not needs.logits:
-            with self.fused_head.giving_log_probs(self.inner, ids, smoothing):
+            with self.fused_head.at(needs.temperature).giving_log_probs(self.inner, ids, smoothing):
                 log_probs, output = self._forward(batch.row, [], **options)
             return log_probs.flatten(), output
         logits, output = self._forward(batch.row, [], **options)
-        return logits if needs.logits else selective_log_softmax(logits, ids, smoothing), output
+        return logits if needs.logits else selective_log_softmax(logits, ids, smoothing, needs.temperature), output
 
     def _forward(self, row: PackedRow, patches: list[Patch], **options: Any) -> tuple[Tensor, Any]:
         head, positions, segments = self.layout.head, row.output_positions, row.packing.own

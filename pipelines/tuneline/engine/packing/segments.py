@@ -1,6 +1,7 @@
 """Who may attend to whom in a packed row."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
@@ -45,23 +46,23 @@ class Segments:
         keys: np.ndarray,
         device: Device,
         key_positions: np.ndarray | None = None,
-        key_starts: np.ndarray | None = None,
+        in_cache: Callable[[int | None, int, torch.dtype], list[CachedBlock]] | None = None,
         count: int = 0,
         max_seqlen: tuple[int, int] | None = None,
     ) -> None:
-        """`key_starts` is for decoding: a run then has one query, and its keys lie together in the cache from there.
+        """In decoding, a run has one query and its keys are slots of the cache. `in_cache` then gives the blocks for
+        a window, a number of query heads to a key head, and a dtype.
 
         So that many rows look alike to a kernel, it can be told of `count` runs, the last of them empty, and of
         upper bounds in place of the true `max_seqlen`.
         """
         self.queries, self.keys, self.device = queries, keys, device
-        self.key_positions, self.key_starts = key_positions, key_starts
+        self.key_positions, self.in_cache = key_positions, in_cache
         self.max_seqlen = max_seqlen or (int(queries.max()), int(keys.max()))
         lengths = np.pad([queries, keys], ((0, 0), (1, max(0, count - len(queries)))))
         bounds = lengths.cumsum(axis=1).astype(np.int32)
         self.cu_seqlens_q, self.cu_seqlens_k = (device.tensor(row) for row in bounds)
-        positions = key_positions if key_starts is None else ranges(key_starts, keys)
-        self.key_index = None if positions is None else device.tensor(positions)
+        self.key_index = None if key_positions is None else device.tensor(key_positions)
 
     def paths_through(self) -> Tensor:
         """[T]: on how many paths each token lies. A segment's keys are a whole path, from its root."""
@@ -161,6 +162,17 @@ class Grid:
     query_index: Tensor | None = None
     key_index: Tensor | None = None
     restore: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class CachedBlock:
+    """Trees that lie side by side in the KV cache, with as many slots each."""
+
+    slots: slice
+    visible: slice  # of each tree's slots, those that any query sees
+    queries: Tensor  # [trees, sequences]: their places in the row, padded
+    real: Tensor  # which of those, flattened, are no padding
+    mask: Tensor | None  # [trees, 1, sequences x query heads to a key head, visible]
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,9 @@ class Checkpoints:
         """Oldest first."""
         return sorted(self.folder.glob("checkpoint-*"), key=_step_of)
 
+    def has(self, step: int) -> bool:
+        return processes.once(lambda: step in map(_step_of, self.saved()))
+
     def latest(self, required: Sequence[str]) -> Path | None:
         """The latest one that is whole. A damaged one is named and put out of the way."""
 

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -101,6 +102,8 @@ class Engine(ABC):
         self, outputs: Tensor, targets: Targets, aux_loss: Tensor | None, examples: Sequence[Example]
     ) -> Tensor:
         """The router's loss is a mean over the micro-batch, and counts by the micro-batch's weight."""
+        if teacher := self.objective.needs.teacher:
+            targets = replace(targets, teacher_logits=teacher(examples))
         sums = self.objective.sums(outputs, targets)
         if self.router_loss and aux_loss is not None:
             sums["aux_loss"] = aux_loss * sum(map(self.objective.weight, examples))

@@ -32,7 +32,10 @@ class EventLog:
 
     def add(self, event: str, step: int, **values: float) -> None:
         finite = {name: value for name, value in values.items() if math.isfinite(value)}  # JSON has no others
-        self.events.append({"event": event, "time": round(time.time(), 3), "step": step} | finite)
+        self.add_as_it_is(event, step, finite)
+
+    def add_as_it_is(self, event: str, step: int, fields: dict[str, Any]) -> None:
+        self.events.append({"event": event, "time": round(time.time(), 3), "step": step} | fields)
         if processes.rank() == 0:
             with self.path.open("a", encoding="utf-8") as file:
                 file.write(json.dumps(self.events[-1]) + "\n")

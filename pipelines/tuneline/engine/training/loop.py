@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -20,13 +21,13 @@ from tuneline.engine.training.engine import Engine
 from tuneline.engine.training.events import EventLog
 from tuneline.engine.training.monitor import Monitor
 from tuneline.engine.training.optimization import Optimization, required_files
-from tuneline.engine.training.steps import MicroBatch, Step, StepSource, in_steps
+from tuneline.engine.training.steps import MicroBatch, Prepare, Step, StepSource, in_steps
 from tuneline.engine.training.validation import Point, Selection, Validation
 from tuneline.errors import Diverged, Interrupted, UserError
 from tuneline.models.load import without_adapter
 from tuneline.recipe.sections import Train
 
-_LOGGED_POINTS = 200
+_LOGGED_POINTS, _TIMES_SAMPLES_ARE_KEPT = 200, 4
 _MOST_OVERFLOWS = 30  # in one step; each halves the loss scale, which starts at 2**16
 
 
@@ -42,6 +43,7 @@ class Loop:
         checkpoints: Checkpoints,
         events: Callable[[Sequence[dict[str, Any]]], EventLog],
         validation: Validation | None = None,
+        prepare: Prepare | None = None,
     ) -> None:
         self.engine, self.source, self.seed, self.checkpoints = engine, source, seed, checkpoints
         self.device, self.optimization, self.best = current_device(), optimization, BestWeights(optimization)
@@ -53,6 +55,7 @@ class Loop:
         self.done: int = state.get("global_step", 0)
         self.events = events(state.get("log_history", ()))
         self.unlogged = [torch.tensor(sums, device=self.device.torch_device) for sums in state.get("unlogged", ())]
+        self.prepare, self.figures = prepare, state.get("unlogged_figures", [])
         points = [Point(*point) for point in state.get("validations", ())]
         self.selection = Selection(validation, points) if validation else None
         self.monitor = Monitor()
@@ -67,7 +70,7 @@ class Loop:
         self.engine.start()
         with monitor.watching(total, self.done):
             while self.done < total and not stopped:
-                step = self.source.step(self.done)
+                step = self.next_step()
                 update = self.train_step(step)
                 self.done += 1
                 last = self.done == total
@@ -90,6 +93,23 @@ class Loop:
         if selection and selection.points and selection.kept.step < self.done:
             say(f"  keeping step {selection.kept.step:,}, whose validation {selection.validation.metric} was better")
             self.best.swap()
+
+    def next_step(self) -> Step:
+        """If it cannot be made, as when a reward fails, the steps so far are saved."""
+        step = self.source.step(self.done)
+        if self.prepare is None:
+            return step
+        try:
+            step, figures, samples = self.prepare(self.done, step)
+        except UserError as error:
+            if self.done and not self.checkpoints.has(self.done):
+                self._checkpoint()
+            raise type(error)(f"at step {self.done + 1}: {error}\n{self.checkpoints.status()}") from error
+        self.figures.append(figures)
+        total = self.source.total
+        if samples and (self.done % math.ceil(total / _TIMES_SAMPLES_ARE_KEPT) == 0 or self.done == total - 1):
+            self.events.add_as_it_is("samples", self.done + 1, {"samples": samples})
+        return step
 
     def _validate(self, selection: Selection) -> None:
         validation = selection.validation
@@ -135,10 +155,13 @@ class Loop:
     def _log(self, update: dict[str, Any]) -> None:
         """Means over the steps since the last time."""
         means = dict(zip(self.engine.names, self._gather_unlogged().mean(0).tolist(), strict=True))
-        self.unlogged = []
+        for name in dict.fromkeys(name for figures in self.figures for name in figures):
+            means[name] = fmean(figures[name] for figures in self.figures if name in figures)
+        self.unlogged, self.figures = [], []
         if not math.isfinite(means["loss"]):
             raise self._diverged(f"the loss is {means['loss']}")
-        self.monitor.loss = means["loss"]
+        headline = "reward" if "reward" in means else "loss"
+        self.monitor.headline = f"{headline} {means[headline]:.4f}"
         update = {name: float(value) for name, value in update.items() if value is not None}
         self.events.add("log", self.done, **means, **update, epoch=self.done / self.source.steps_per_epoch)
 
@@ -152,6 +175,7 @@ class Loop:
             self._require_finite_weights()
             unlogged = self._gather_unlogged().tolist()
             state = {"global_step": self.done, "log_history": self.events.events, "unlogged": unlogged}
+            state["unlogged_figures"] = self.figures
             state["validations"] = self.selection.points if self.selection else []
             self.checkpoints.save(self.done, state, self._write)
         self.events.add("checkpoint", self.done)

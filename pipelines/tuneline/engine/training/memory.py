@@ -16,7 +16,7 @@ from tuneline.devices.device import DTYPES, current_device, is_out_of_memory
 from tuneline.engine.footprint import Sizes
 from tuneline.engine.training.checkpoints import Checkpoints
 from tuneline.errors import UserError
-from tuneline.recipe.schema import Trained
+from tuneline.recipe.trained import Trained
 
 # What an optimizer keeps for each weight, by the first of these words that is in its name. Adam's two moments take 8.
 _STATE_BYTES = {"sgd": 0, "adafactor": 0, "4bit": 1, "ademamix_8bit": 3, "8bit": 2, "ademamix": 12}

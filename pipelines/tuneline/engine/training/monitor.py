@@ -18,8 +18,7 @@ _MOST_TIME_SAVING = 0.02  # a model that is slow to save is saved less often
 class Monitor:
     def __init__(self) -> None:
         self.signal, self.tokens, self.save_is_due = 0, 0, False
-        self.loss: float | None = None
-        self.validation, self.validation_seconds = "", 0.0
+        self.headline, self.validation, self.validation_seconds = "", "", 0.0
         self._keep_ceiling = current_device().memory_ceiling()
         self._advance: Callable[..., None] = lambda *_: None
         self._started = time.monotonic()
@@ -43,9 +42,7 @@ class Monitor:
         now = time.monotonic()
         self.tokens += tokens
         speed = self.tokens / (now - self._started)
-        self._advance(
-            1, "" if self.loss is None else f"loss {self.loss:.4f}  {speed:,.0f} tokens/s  {self.validation}".rstrip()
-        )
+        self._advance(1, self.headline and f"{self.headline}  {speed:,.0f} tokens/s  {self.validation}".rstrip())
         self._keep_ceiling()
         stop_signal, due = processes.largest([self.signal, now > self._next_save])
         self.save_is_due = bool(due)

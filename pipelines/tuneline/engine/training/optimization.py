@@ -12,6 +12,7 @@ from transformers.integrations.deepspeed import deepspeed_init, deepspeed_load_c
 
 from tuneline.devices import launch, processes
 from tuneline.devices.cpu_clipping import clip_in_next_step, clips_while_stepping
+from tuneline.devices.sharding import local_shard
 from tuneline.engine.training.averaging import average_gradients, broadcast_weights
 
 _WEIGHTS, _OPTIMIZER, _SCHEDULER, _SCALER = "trained.safetensors", "optimizer.pt", "scheduler.pt", "scaler.pt"
@@ -70,8 +71,7 @@ class Optimization:
 
     def trained_shards(self) -> list[Tensor]:
         """This process's part of each trained weight, sharing its memory."""
-        weights = [weight.detach() for weight in self._trained().values()]
-        return [weight.to_local() if hasattr(weight, "to_local") else weight for weight in weights]
+        return list(map(local_shard, self._trained().values()))
 
     def weights_are_finite(self) -> bool:
         finite = bool(torch.stack([shard.sum() for shard in self.trained_shards()]).isfinite().all())

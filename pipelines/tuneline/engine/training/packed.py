@@ -111,6 +111,8 @@ class PackedEngine(Engine):
         """What a graph could not hold, as far as can be told without recording one."""
         if getattr(self.model, "is_loaded_in_8bit", False) or not self.packed.reads_only_tensors:
             return "this model reads its batch on the host"
+        if self.objective.needs.teacher:
+            return "the teacher's batch is made on the host"
         batch = self._pack([example])
         with inferring(self.model, self.precision), self.active():
             self._sums(self.packed, batch)

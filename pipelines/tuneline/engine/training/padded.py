@@ -29,7 +29,7 @@ class PaddedEngine(Engine):
         outputs, output, mask = padded_forward(wrapped, examples, self.layout, self.device.torch_device, **options)
         targets, needs = targets_of(examples, self.device), self.objective.needs
         if not needs.logits:
-            outputs = selective_log_softmax(outputs, targets.ids, needs.label_smoothing)
+            outputs = selective_log_softmax(outputs, targets.ids, needs.label_smoothing, needs.temperature)
         return self.objective_sums(
             outputs, targets, self.router_loss(output, mask) if self.router_loss else None, examples
         )

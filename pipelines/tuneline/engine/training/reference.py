@@ -1,5 +1,7 @@
-"""The reference: the model as it is before the first step. It is scored once, so no second model stays in memory."""
+"""The reference: the model as it is before the first step. No second model is loaded for it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -11,7 +13,7 @@ from tuneline.console import progress
 from tuneline.data.example import Example
 from tuneline.devices import processes
 from tuneline.devices.device import current_device
-from tuneline.devices.sharding import gathered_head
+from tuneline.devices.sharding import gathered_head, local_shard
 from tuneline.engine.training.engine import Engine
 from tuneline.engine.training.steps import MicroBatch, Step, StepSource
 from tuneline.objectives.base import REFERENCE
@@ -74,3 +76,34 @@ class WithReference:
 
     def heaviest_step(self) -> list[Example]:
         return self.source.heaviest_step()
+
+
+class StartingWeights:
+    """For examples that are not known before training: a copy of just the weights that are trained.
+
+    With LoRA that is small, and it is right whatever else trains, such as new tokens or an adapter on an adapter.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.copies = [local_shard(weight).clone() for weight in self._trained()]
+
+    def _trained(self) -> list[Tensor]:
+        return [weight for weight in self.model.parameters() if weight.requires_grad]
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        """Meanwhile the model is the reference."""
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        for at, weight in enumerate(self._trained()):
+            if hasattr(weight, "to_local"):  # FSDP keeps a view of the shard, so the values must move
+                other, self.copies[at] = self.copies[at], local_shard(weight).clone()
+                local_shard(weight).copy_(other)
+            else:
+                weight.data, self.copies[at] = self.copies[at], weight.data

@@ -5,10 +5,10 @@ a resumed run sees the very same steps, and a step has the same examples on any 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -23,6 +23,17 @@ from tuneline.recipe.sections import Train
 
 Step = dict[int, Example]  # an optimizer step's examples, each under a number that stands for it in the whole run
 Transform = Callable[[Example, int, int], Example]  # an example as it is seen, given the epoch and its index
+
+
+class Prepared(NamedTuple):
+    """A step as it is trained on, for a kind that needs the present model to make it: by sampling, say."""
+
+    step: Step
+    figures: dict[str, float]  # to log beside the loss
+    samples: Sequence[dict[str, Any]] = ()  # a few, for the report
+
+
+Prepare = Callable[[int, Step], Prepared]  # from a step's number and what its source gives; alike in every process
 
 
 class StepSource(Protocol):

@@ -24,11 +24,11 @@ from tuneline.engine.training.optimization import Optimization
 from tuneline.engine.training.packed import PackedEngine
 from tuneline.engine.training.padded import PaddedEngine
 from tuneline.engine.training.reference import WithReference, score_reference
-from tuneline.engine.training.steps import StepSource
+from tuneline.engine.training.steps import Prepare, StepSource
 from tuneline.engine.training.validation import Point, Validation
 from tuneline.errors import UserError
 from tuneline.objectives.base import Objective
-from tuneline.recipe.schema import Trained
+from tuneline.recipe.trained import Trained
 lazy from tuneline.engine.training.stock import StockEngine, stock_problem
 
 
@@ -53,6 +53,7 @@ class Training:
     validation: Validation | None = None
     listener: Callable[[dict[str, Any]], None] = lambda _: None  # hears each event
     shared: Checkpoints | None = None  # with the other trials of a sweep
+    prepare: Prepare | None = None
 
     def run(self) -> Result:
         """Train the model in place, from its latest checkpoint if it has one."""
@@ -67,7 +68,9 @@ class Training:
                 score = partial(score_reference, engine, optimization.wrapped, source, self.scorer.precision)
                 source = WithReference(source, dict(self._remember_reference(score)))
             events = partial(EventLog, self.events, self.listener)
-            loop = Loop(engine, optimization, source, self.seed, self.checkpoints, events, self.validation)
+            loop = Loop(
+                engine, optimization, source, self.seed, self.checkpoints, events, self.validation, self.prepare
+            )
             resumed_from = loop.done
             loop.run(self.spec.train)
         config.update(untouched)
@@ -87,6 +90,8 @@ class Training:
             "validation": loop.events.of_kind("validation"),
             "best_step": loop.done,
         }
+        if samples := loop.events.of_kind("samples"):
+            report["samples"] = samples
         points = loop.selection.points if loop.selection else []
         report |= loop.selection.report() if loop.selection and points else {}
         return Result(*loop.optimization.finish(), report | {"speed": speed}, points)

@@ -95,7 +95,7 @@ def turns_as_rows(stage, trl_rows, arguments):
 
 
 def grpo_trainer(stage, options, arguments):
-    """On a CPU it trains a group at a time, which is as fast there and takes a quarter of the memory."""
+    """On a CPU it takes about as many tokens at a time as we do, which is as fast there and takes far less memory."""
     import datasets
     import trl
 
@@ -106,10 +106,9 @@ def grpo_trainer(stage, options, arguments):
     order = [stage.train_examples.rows[index] for number in range(source.total) for index in source.step(number)]
     arguments |= {key: getattr(spec, key) for key in ("num_generations", "max_completion_length")}
     if not torch.cuda.is_available():
-        arguments |= {
-            "per_device_train_batch_size": spec.num_generations,
-            "gradient_accumulation_steps": source.batch_size,
-        }
+        together = 8 if stage.train_examples.num_tokens.mean() < 256 else 4
+        accumulation = stage.job.global_batch_size // together
+        arguments |= {"per_device_train_batch_size": together, "gradient_accumulation_steps": accumulation}
     config = trl.GRPOConfig(model_init_kwargs=options, shuffle_dataset=False, **arguments)
     prompts = datasets.Dataset.from_list([{"prompt": rows[row]["prompt"]} for row in order])
     return trl.GRPOTrainer(spec.model, reward, config, prompts)

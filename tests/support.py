@@ -267,3 +267,22 @@ def every_kind(tiny, dropout, **train):
         "sft": stage("sft", gpt2, "instructions", lora={"r": 2, "lora_alpha": 4, "lora_dropout": dropout}),
         "dpo": stage("dpo", "stage:sft", "preferences", lora={"r": 2, "lora_alpha": 4}),
     }
+
+
+def kinds_after_sft(tiny, dropout, **train):
+    """Those that `every_kind` lacks. They need nothing of it, and take the same arguments."""
+    gpt2 = tiny("gpt2", resid_pdrop=dropout, attn_pdrop=dropout)
+
+    def stage(kind, source, **settings):
+        data = {"source": f"sample:{source}", "limit": 7, "eval_limit": 3}
+        data |= {"validation_limit": 3} if "eval_steps" in train else {}
+        return quick(kind, gpt2, data, -1, train={"num_train_epochs": 2} | train, **settings)
+
+    rewards = [{"model": "stage:reward"}, {"regex": "e"}]
+    sampling = {"max_completion_length": 5, "temperature": 0.8}
+    return {
+        "kto": stage("kto", "preferences", lora={"r": 2, "lora_alpha": 4}),
+        "reward": stage("reward", "preferences"),
+        "grpo": stage("grpo", "instructions", rewards=rewards, num_generations=2, beta=0.1, **sampling),
+        "distill": stage("distill", "instructions", teacher="stage:grpo", on_policy=True, **sampling),
+    }

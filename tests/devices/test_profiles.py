@@ -7,7 +7,17 @@ import transformers
 import tuneline
 from simulated.graphs import NoReadingBack
 from simulated.profiles import PROFILES, simulating
-from support import SGD, assert_same_update, every_kind, fit, quick, saved_weights, trained_weights, write_recipe
+from support import (
+    SGD,
+    assert_same_update,
+    every_kind,
+    fit,
+    kinds_after_sft,
+    quick,
+    saved_weights,
+    trained_weights,
+    write_recipe,
+)
 from tuneline import UserError
 from tuneline.engine.training import graphs
 from tuneline.engine.training.packed import PackedEngine
@@ -56,6 +66,25 @@ def test_every_kind_of_stage_equals_the_plain_run(tmp_path, tiny, plain, monkeyp
         assert ours["after"].get("loss", 0) == pytest.approx(expected["after"].get("loss", 0), rel=tolerance)
         weights = saved_weights(run.model(name)), saved_weights(plain.model(name))
         torch.testing.assert_close(*weights, atol=tolerance / 4, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("profile", ["t4", "h100", "apple"])
+def test_the_kinds_after_sft_equal_the_plain_run(tmp_path, tiny, monkeypatch, capsys, profile):
+    """In fp32, since rounding would now and then change a sample, and with it all that follows."""
+    monkeypatch.setattr(graphs, "STEPS_TO_REPAY_GRAPHS", 0)
+    stages = kinds_after_sft(tiny, dropout=0.0, **SGD, num_train_epochs=1)
+    stages["orpo"] = stages["kto"] | {"kind": "dpo", "loss_type": "orpo"}
+    recipe = write_recipe(tmp_path, **stages)
+    plain = tuneline.run(recipe, tmp_path / "plain")
+    with simulating(profile) as device:
+        run = tuneline.run(recipe, tmp_path / "run")
+        in_half = tuneline.run(recipe, tmp_path / "half", [f"{name}.precision=auto" for name in stages])
+    assert bool(device.tapes) == bool(device.kernels) and "could not be used" not in capsys.readouterr().err
+    for name, expected in plain.metrics.items():
+        assert run.metrics[name]["after"] == pytest.approx(expected["after"], abs=1e-3)
+        torch.testing.assert_close(saved_weights(run.model(name)), saved_weights(plain.model(name)), atol=1e-4, rtol=0)
+        assert (in_half.metrics[name]["precision"], in_half.metrics[name]["engine"]) == (PRECISIONS[profile], "packed")
 
 
 @pytest.mark.parametrize("profile", ["t4", "h100", "apple"])

@@ -103,6 +103,7 @@ TWIN_MODELS = {
     "gpt2": "gpt2",
     "SmolLM2": "llama",
     "Mistral": "mistral",
+    "Qwen": "llama",
     "distilbert": "distilbert",
     "phobert": "roberta",
     "bert": "bert",
@@ -120,8 +121,11 @@ TWIN_DATA = {
 @pytest.mark.parametrize("name", bundled("recipes"))
 def test_every_bundled_recipe_passes_a_smoke_run_on_tiny_twins(tmp_path, tiny, name):
     feedback = [{"sentence": row["text"], "sentiment": row["label"]} for row in sample("reviews")]
+    sums = [{"question": f"What is {n} + 2?", "answer": f"#### {n + 2}"} for n in range(40)]
+    write_rows(tmp_path / "sums" / "main" / "train.jsonl", sums)
     twins = {hub: f"sample:{twin}" for hub, twin in TWIN_DATA.items()} | {
-        "vietnamese": write_rows(tmp_path / "feedback.jsonl", feedback)
+        "vietnamese": write_rows(tmp_path / "feedback.jsonl", feedback),
+        "gsm8k": str(tmp_path / "sums"),
     }
     overrides = []
     for stage, spec in load_recipe(name).stages.items():

@@ -17,6 +17,7 @@ from support import (
     both_sides,
     cli,
     every_kind,
+    kinds_after_sft,
     quick,
     saved_weights,
     write_recipe,
@@ -44,6 +45,7 @@ def test_two_processes_equal_one_in_every_kind_of_stage(tmp_path, tiny):
     stages["sft"]["micro_batch_tokens"] = 80
     stages["trl"]["data"] = stages["dpo"]["data"] | {"limit": 23}  # whose last step is not shared evenly
     stages["merge"] = {"kind": "merge", "model": "stage:dpo"}
+    stages |= kinds_after_sft(tiny, dropout=0.0, **SGD, per_device_train_batch_size=2)
     stages["swept"] = getting_worse(tmp_path, tiny) | {"sweep": {"train.learning_rate": [0.3, 0.1]}}
     cli("run", write_recipe(tmp_path, **stages), "--out", tmp_path / "two", processes=2)
     two = tuneline.run(tmp_path / "recipe.yaml", tmp_path / "two")
@@ -117,6 +119,7 @@ def in_steps_of_eight(stages):
 @pytest.mark.slow
 def test_fsdp2_equals_one_process_in_every_kind_of_stage_and_resumes(tmp_path, tiny):
     stages = every_kind(tiny, dropout=0.0, **SGD | {"max_grad_norm": 1.0}, num_train_epochs=1, eval_steps=2)
+    stages |= kinds_after_sft(tiny, dropout=0.0, **SGD | {"max_grad_norm": 1.0}, num_train_epochs=1, eval_steps=2)
     sft, half, adam = (
         stages["sft"],
         tiny("llama", dtype=torch.bfloat16),

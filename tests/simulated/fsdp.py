@@ -14,7 +14,7 @@ os.environ["ACCELERATE_USE_CPU"] = "true"
 launch.state()
 os.environ |= {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2", "FSDP_STATE_DICT_TYPE": "SHARDED_STATE_DICT"}
 os.environ |= {"FSDP_AUTO_WRAP_POLICY": "TRANSFORMER_BASED_WRAP", "FSDP_RESHARD_AFTER_FORWARD": "true"}
-start_accelerate, over = state.AcceleratorState.__init__, Scorer._over
+start_accelerate, over = state.AcceleratorState.__init__, Scorer.each
 
 
 def with_fsdp(self, *args, fsdp_plugin=None, **kwargs):
@@ -39,6 +39,6 @@ def only_in_shards(scorer, *arguments):
     return over(scorer, *arguments)
 
 
-state.AcceleratorState.__init__, Scorer._over = with_fsdp, only_in_shards
+state.AcceleratorState.__init__, Scorer.each = with_fsdp, only_in_shards
 torch.nn.modules.module.register_module_forward_pre_hook(weight_in_use)
 run_and_resume()

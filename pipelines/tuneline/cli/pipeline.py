@@ -80,7 +80,7 @@ def evaluate(
     overrides: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A stage's setting.")
     ] = None,
-    reference: Annotated[str | None, typer.Option(help="For dpo: the model to compare with.")] = None,
+    reference: Annotated[str | None, typer.Option(help="For dpo and kto: the model to compare with.")] = None,
     include_trained: Annotated[
         bool, typer.Option("--include-trained", help="Also score rows that the model was trained on.")
     ] = False,

@@ -34,10 +34,12 @@ def output_for(label: str | int | None, head: str, labels: Sequence[str]) -> int
         return None
     if label is None:
         raise UserError(f"say which `label` is rewarded: {', '.join(labels[:20])}")
-    spelled = [spelling(name).casefold() for name in labels]
-    if spelling(label).casefold() not in spelled:
+    wanted, spelled = spelling(label).casefold(), [spelling(name).casefold() for name in labels]
+    fitting = [at for at, name in enumerate(spelled) if name == wanted]
+    fitting = fitting or [at for at, name in enumerate(spelled) if wanted.isalpha() and name.startswith(wanted)]
+    if len(fitting) != 1:
         raise UserError(unknown("label", label, labels))
-    return spelled.index(spelling(label).casefold())
+    return fitting[0]
 
 
 class RewardModel:

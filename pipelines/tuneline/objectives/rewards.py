@@ -8,11 +8,16 @@ from decimal import Decimal
 from typing import Any
 from unicodedata import normalize
 
+from tuneline.recipe.sections import as_list
+
+Call = tuple[str, Any]  # a tool's name and its arguments
 _NUMBER = re.compile(r"(?:(?<![\w)])[-−]\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?")
 _FINAL = re.compile(r"####|\\boxed\{|<answer>")
 _FENCED = re.compile(r"```(?:json)?\s*(.*?)\s*```", re.DOTALL)
 _TAGGED_CALL = re.compile(r"<function=([^>]+)>(.*?)</function>", re.DOTALL)
 _TAGGED_ARGUMENT = re.compile(r"<parameter=([^>]+)>\s*(.*?)\s*</parameter>", re.DOTALL)
+_KEYED_CALL = re.compile(r"([\w.-]+)\s*((?:<arg_key>.*?</arg_value>\s*)+)", re.DOTALL)
+_KEYED_ARGUMENT = re.compile(r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>", re.DOTALL)
 _NOT_JSON = sentinel("_NOT_JSON")
 
 
@@ -23,11 +28,18 @@ def after_thought(completion: str) -> str:
 
 def exact_match(completion: str, answer: Any) -> float | None:
     """A list of answers allows any of them."""
-    answers = answer if isinstance(answer, list) else [answer]
-    return None if answer is None else float(after_thought(completion) in [after_thought(str(a)) for a in answers])
+    allowed = [after_thought(str(each)) for each in as_list(answer) if _is_plain(each)]
+    return float(after_thought(completion) in allowed) if allowed else None
+
+
+def _is_plain(answer: Any) -> bool:
+    """And so neither missing nor a tool call."""
+    return isinstance(answer, str | int | float)
 
 
 def final_number(completion: str, answer: Any) -> float | None:
+    if not _is_plain(answer):
+        return None
     expected = Decimal(str(answer)) if type(answer) in (int, float) else _final_number(str(answer))
     return None if expected is None else float(_final_number(completion) == expected)
 
@@ -47,25 +59,34 @@ def valid_json(completion: str, answer: Any) -> float:
     return float(isinstance(_parsed(fenced[1] if fenced else text), dict | list))
 
 
-def tool_call(completion: str, answer: Any) -> float | None:
-    """The same tools with the same arguments, in any order."""
-    expected = list(_calls(answer if isinstance(answer, str) else json.dumps(answer), ()))
-    if not expected:
+def tool_call(
+    completion: str, answer: Any, written: Callable[[list[Call]], str | None] = lambda _: None
+) -> float | None:
+    """The same tools with the same arguments, in any order.
+
+    Some templates have a syntax of their own. There the completion must be the expected calls as they are `written`.
+    """
+    if not (expected := list(_calls(answer if isinstance(answer, str) else json.dumps(answer), ()))):
         return None
     made = list(_calls(after_thought(completion), [name for name, _ in expected]))
-    return float(len(made) == len(expected) and all(made.count(call) == expected.count(call) for call in expected))
+    ours, theirs = ([(name, _comparable(arguments)) for name, arguments in calls] for calls in (made, expected))
+    if len(ours) == len(theirs) and all(ours.count(call) == theirs.count(call) for call in theirs):
+        return 1.0
+    text = written(expected)
+    return float(bool(text) and after_thought(completion).split() == after_thought(str(text)).split())
 
 
-def _calls(text: str, names: Any) -> Iterator[tuple[str, Any]]:
-    """In the forms that templates write: Qwen3.5's tags, JSON with a name, or one of `names` and then JSON."""
-    for name, body in _TAGGED_CALL.findall(text):
-        yield name, _comparable(dict(_TAGGED_ARGUMENT.findall(body)))
-    for before, found in _json_objects(_TAGGED_CALL.sub("", text)):
+def _calls(text: str, names: Any) -> Iterator[Call]:
+    """In the forms that templates write: Qwen3.5's or GLM's tags, JSON with a name, or one of `names` and then JSON."""
+    for form, argument in ((_TAGGED_CALL, _TAGGED_ARGUMENT), (_KEYED_CALL, _KEYED_ARGUMENT)):
+        yield from ((name, dict(argument.findall(body))) for name, body in form.findall(text))
+        text = form.sub("", text)
+    for before, found in _json_objects(text):
         call = found["function"] if isinstance(found.get("function"), dict) else found
         if isinstance(call.get("name"), str) and (key := {"arguments", "parameters"} & call.keys()):
-            yield call["name"], _comparable(call[min(key)] or {})
+            yield call["name"], call[min(key)] or {}
         elif named := [name for name in names if name in before]:
-            yield max(named, key=lambda name: (before.rindex(name) + len(name), len(name))), _comparable(found)
+            yield max(named, key=lambda name: (before.rindex(name) + len(name), len(name))), found
 
 
 def _json_objects(text: str) -> Iterator[tuple[str, dict[str, Any]]]:

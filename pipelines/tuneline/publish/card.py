@@ -64,7 +64,7 @@ def write_card(folder: Path, lineage: dict[str, Any]) -> None:
         _table(["Stage", "Kind", "From", "Data"], [_stage_row(name, lineage) for name in stages]),
         "## Licences",
         "What this model was made from sets the terms on which it may be used.",
-        "\n".join(f"- {_text(line)}" for line in dict.fromkeys(_licences(base, sources))),
+        "\n".join(f"- {_text(line)}" for line in dict.fromkeys(_licences(base, stages, sources))),
         "## Reproduce",
         "The lock file beside this card pins the recipe, the revisions and the library versions. "
         "Put any local files that it names beside it, then run:",
@@ -94,9 +94,12 @@ def _base(stages: dict[str, Any]) -> str | None:
     return start if isinstance(start, str) and _on_hub(start) else None
 
 
-def _licences(base: str | None, sources: list[str]) -> Iterator[str]:
+def _licences(base: str | None, stages: dict[str, Any], sources: list[str]) -> Iterator[str]:
     if base:
         yield f"{base} (base model): {licence_of(base, 'model')}"
+    for teacher in (stage["teacher"].partition("@")[0] for stage in stages.values() if "teacher" in stage):
+        if _on_hub(teacher):
+            yield f"{teacher} (teacher): {licence_of(teacher, 'model')}"
     for source in sources:
         if _on_hub(source):
             yield f"{source}: {licence_of(source, 'dataset')}"

@@ -73,6 +73,7 @@ _KINDS: dict[str, dict[str, Any]] = {
     "clm": _TRAINED,
     "sft": _CHAT,
     "dpo": _CHAT | _DPO,
+    **dict.fromkeys(("kto", "reward", "grpo", "distill"), _TRAINED),
     "merge": {"precision": "auto"},
 }
 NO_LONGER_COUNTED = ("prompts", "train.ddp_find_unused_parameters", "train.ddp_bucket_cap_mb")  # in fingerprints

@@ -41,9 +41,9 @@ def evaluate(
 ) -> Evaluation:
     """Score `model` on a source's test split, else its validation split, else all of it.
 
-    `overrides` are a stage's settings as `KEY=VALUE`, such as `data.eval_limit=500`. For `dpo`, `reference` is the
-    model to compare with: by default the one that `model` was trained from. Rows that it was trained on are left out,
-    unless `include_trained`. `metrics` are rewards for a chat model's greedy replies, which here can be functions.
+    `overrides` are a stage's settings as `KEY=VALUE`, such as `data.eval_limit=500`. For `dpo` and `kto`, `reference`
+    is the model to compare with: by default the one that `model` was trained from. Rows that it was trained on are left
+    out, unless `include_trained`. `metrics` are rewards for a chat model's greedy replies, and can be functions.
     """
     if kind in ("tokenizer", "merge"):
         raise UserError(f"a {kind} stage has no metrics")

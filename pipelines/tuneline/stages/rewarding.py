@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -13,14 +14,14 @@ from tuneline.data.formats.rows import Row
 from tuneline.devices import processes
 from tuneline.errors import UserError, blame
 from tuneline.inference.reward_models import RewardModel, output_for
-from tuneline.objectives.rewards import REWARDS
+from tuneline.objectives.rewards import REWARDS, tool_call
 from tuneline.recipe.rewards import ModelReward, RegexReward, RewardSpec, is_users_code, names_of
-from tuneline.stages.base import Stage
+from tuneline.stages.templated import TemplatedStage
 from tuneline.stages.user_rewards import Sample, call_function, load_function
 
 
 class Rewarder:
-    def __init__(self, rewards: Sequence[RewardSpec], stage: Stage) -> None:
+    def __init__(self, rewards: Sequence[RewardSpec], stage: TemplatedStage) -> None:
         self.rewards, self.stage, self.job = dict(zip(names_of(rewards), rewards, strict=True)), stage, stage.job
         self.models: dict[str, RewardModel] = {}
         self.logged: dict[str, float] = {}  # what the functions gave to `log_metric` in the last call
@@ -51,7 +52,7 @@ class Rewarder:
                     state = TrainerState(global_step=step, max_steps=total)
                     values.append(self._by_function(load_function(str(reward), self.job), samples, group, state))
                 else:
-                    values.append([_built_in(reward, sample) for sample in samples])
+                    values.append([self._built_in(reward, sample) for sample in samples])
         return np.array(values, float).T
 
     def _by_model(self, name: str, reward: ModelReward, samples: Sequence[Sample]) -> Any:
@@ -76,8 +77,12 @@ class Rewarder:
             self.logged[name] = fmean(value for _, each in parts for value in each[name])
         return [value for values, _ in parts for value in values]
 
-
-def _built_in(reward: RewardSpec, sample: Sample) -> float | None:
-    if isinstance(reward, RegexReward):
-        return float(bool(re.search(reward.regex, sample.text)))
-    return REWARDS[str(reward)](sample.text, sample.question["columns"].get("answer"))
+    def _built_in(self, reward: RewardSpec, sample: Sample) -> float | None:
+        answer = sample.question["columns"].get("answer")
+        if isinstance(reward, RegexReward):
+            return float(bool(re.search(reward.regex, sample.text)))
+        if reward == "tool_call":
+            return tool_call(
+                sample.text, answer, partial(self.stage.chat.written_calls, tools=sample.question.get("tools"))
+            )
+        return REWARDS[str(reward)](sample.text, answer)

@@ -20,8 +20,8 @@ from tuneline.data.encoding.template import (
 )
 from tuneline.data.encoding.text import frame, tokenize
 from tuneline.data.encoding.turns import Turns, closes_thought
-from tuneline.data.formats.cells import Dropped
-from tuneline.data.formats.messages import Message
+from tuneline.data.formats.cells import Dropped, unpacked
+from tuneline.data.formats.messages import Message, turn
 from tuneline.errors import UserError
 
 Prompt = str | list[Message]
@@ -131,6 +131,17 @@ class ChatFormat:
     def reply(self, context: list[Message], reply: Message, options: Options, prompt: str) -> str:
         """The same after `prompt`, which is the rendered `context`."""
         return normalize("NFC", self.turns.reply(context, reply, options, prompt))
+
+    def written_calls(self, calls: Sequence[tuple[str, Any]], tools: Any) -> str | None:
+        """A reply of just these calls, by name and arguments, as it reads once the model has generated it."""
+        functions = [{"name": name, "arguments": unpacked(arguments)} for name, arguments in calls]
+        reply = turn("assistant", "") | {"tool_calls": [{"type": "function", "function": each} for each in functions]}
+        options = {"tools": tools} if tools else {}
+        try:
+            text = self.reply([QUESTION], reply, options, self.prompt([QUESTION], options))
+        except Dropped:
+            return None
+        return self.tokenizer.decode(self._continuation(text)[:-1], skip_special_tokens=True)
 
     def stop_ids(self) -> list[int]:
         """EOS, and the tokens with which the template ends a reply."""

@@ -1,6 +1,5 @@
 """Rows of any chat stage as prompts to answer, each with the answer that is expected."""
 
-import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,6 +22,6 @@ def questions_in(row: Row) -> Iterator[Row]:
 
 def _question(row: Row, prompt: Any, reply: Any) -> Row:
     if isinstance(reply, dict):
-        reply = json.dumps(reply["tool_calls"], ensure_ascii=False) if "tool_calls" in reply else reply["content"]
+        reply = reply.get("tool_calls") or reply["content"]
     context = {key: row[key] for key in ("system", "tools", "chat_template_kwargs", "origin") if key in row}
     return {"prompt": prompt, "columns": ({"answer": reply} if reply else {}) | row.get("columns", {})} | context

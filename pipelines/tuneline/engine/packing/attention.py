@@ -146,10 +146,11 @@ def blockwise(query: Tensor, key: Tensor, value: Tensor, segments: Segments, opt
 
 def _attend(block: Block, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
     groups, dtype, on_cpu = query.shape[1] // key.shape[1], value.dtype, block.device.is_cpu
-    if groups > 1:
-        key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
     # With dropout on a CPU, SDPA would fall back to the formula too, always in fp32 and with slower random numbers.
     written_out = options.needs_formula or (bool(options.dropout) and on_cpu)
+    shared_heads = groups > 1 and on_cpu and not written_out  # whose kernel needs no copy of them for each query head
+    if groups > 1 and not shared_heads:
+        key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
     if on_cpu and dtype.itemsize < 4 and (not written_out or block.shape[2] <= _SMALL):
         query, key, value = query.float(), key.float(), value.float()
     if written_out:
@@ -157,7 +158,9 @@ def _attend(block: Block, query: Tensor, key: Tensor, value: Tensor, options: Op
     causal, window = options.causal, options.window
     triangle = causal and bool((block.queries == block.keys).all()) and (window is None or window >= block.shape[2])
     mask = None if triangle else block.mask(causal, window, query.dtype)
-    mixed = scaled_dot_product_attention(query, key, value, mask, options.dropout, triangle, scale=options.scale)
+    mixed = scaled_dot_product_attention(
+        query, key, value, mask, options.dropout, triangle, scale=options.scale, enable_gqa=shared_heads
+    )
     return mixed.to(dtype)
 
 

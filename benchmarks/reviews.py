@@ -1,6 +1,6 @@
 """DistilGPT-2 learns to continue IMDB reviews kindly, with TRL's GRPO and then with ours.
 
-python benchmarks/reviews.py [--data FOLDER] [--steps OURS]
+python benchmarks/reviews.py [--data FOLDER] [--steps OURS] [--trl-steps THEIRS]
 """
 
 import argparse
@@ -19,7 +19,6 @@ from tuneline.recipe.load import load_recipe
 from tuneline.runner.resolve import resolve_stages
 
 JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-TRL_STEPS = 60
 
 
 def recipe(data, steps):
@@ -30,14 +29,14 @@ def recipe(data, steps):
     return {"stages": {"grpo": stage | {"rewards": [{"model": JUDGE, "label": "POSITIVE"}]}}}
 
 
-def train_with_trl(data, folder):
+def train_with_trl(data, steps, folder):
     """Prints the seconds that its steps take, and leaves its model in `folder`."""
     import datasets
     import torch
     import transformers
     import trl
 
-    stage = stages.create(resolve_stages(load_recipe(recipe(data, TRL_STEPS)), folder / "unused")["grpo"].job)
+    stage = stages.create(resolve_stages(load_recipe(recipe(data, steps)), folder / "unused")["grpo"].job)
     spec, on_gpu, half = stage.spec, torch.cuda.is_available(), stage.precision == "bf16"
     judge = transformers.pipeline("text-classification", JUDGE, top_k=None, dtype="bfloat16" if half else "float32")
 
@@ -63,12 +62,13 @@ def train_with_trl(data, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, help="a folder that holds imdb; default: the Hub")
-    parser.add_argument("--steps", type=int, default=100, help="ours")
+    parser.add_argument("--steps", type=int, default=80, help="ours")
+    parser.add_argument("--trl-steps", type=int, default=60)
     parser.add_argument("--trl-into", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     data = {"source": str(options.data.resolve() / "imdb")} if options.data else HUB_DATA["imdb"]
     if options.trl_into:
-        train_with_trl(data, options.trl_into)
+        train_with_trl(data, options.trl_steps, options.trl_into)
         return
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -82,7 +82,7 @@ def main():
         ]
         theirs = tuneline.evaluate(f"{scratch}/trl", "grpo", data["source"], overrides)
         print(
-            f"TRL: {TRL_STEPS} steps in {seconds:.0f} s, reward {theirs['reward']:.3f} {theirs.intervals['reward']}",
+            f"TRL: {options.trl_steps} steps in {seconds:.0f} s, reward {theirs['reward']:.3f} {theirs.intervals['reward']}",
             flush=True,
         )
 

@@ -13,5 +13,5 @@ stages:
     max_prompt_words: 8
     max_completion_length: 24
     rewards: [{model: stage:judge, label: pos}]
-    beta: 0.04  # without it, the text decays into praise words
-    train: {max_steps: 60, per_device_train_batch_size: 32, learning_rate: 5e-5}
+    beta: 0.04  # holds the text near DistilGPT-2's own
+    train: {max_steps: 80, per_device_train_batch_size: 32, learning_rate: 8e-5}

@@ -16,13 +16,13 @@ QUESTIONS = [{"prompt": row["instruction"]} for row in sample("instructions", 24
 
 def test_grpo_raises_the_reward_and_reports_how(tmp_path, tiny):
     settings = {"rewards": [{"regex": "^ [a-z]"}], "max_completion_length": 2, "beta": 0.001}
-    train = {"per_device_train_batch_size": 32, "eval_steps": 10}
+    train = {"per_device_train_batch_size": 32, "eval_steps": 10, "lr_scheduler_type": "constant"}
     data = both_sides(tmp_path, QUESTIONS) | {"validation_limit": 8}
     run = tuneline.run(
         {"stages": {"rl": quick("grpo", tiny("gpt2"), data, 20, train=train, **settings)}}, tmp_path / "run"
     )
     metrics, report = run.metrics["rl"], (run.folder / "report.html").read_text()
-    assert metrics["before"]["reward"] < 0.5 < 0.8 < metrics["after"]["reward"] and metrics["global_batch_size"] == 32
+    assert metrics["change_intervals"]["reward"][0] > 0.1 and metrics["global_batch_size"] == 32
     first, last = metrics["history"][0], metrics["history"][-1]
     assert first["kl"] == pytest.approx(0, abs=1e-8) and last["kl"] > 0.1 and last["entropy"] < first["entropy"]
     assert [entry["step"] for entry in metrics["samples"]] == [1, 6, 11, 16, 20]

@@ -109,7 +109,7 @@ def test_an_empty_reply_is_no_stop_and_bad_replies_are_named(tmp_path, tiny, mon
     def greedy(stage, generator, prompts):
         return [{"prompt": "", "reply": text, "tokens": 1, "stopped": len(text) < 9} for text in next(rounds)]
 
-    monkeypatch.setattr(ChatStage, "_greedy", greedy)
+    monkeypatch.setattr(ChatStage, "greedy", greedy)
     data = {"source": "sample:instructions", "eval_limit": 12}
     metrics = run_one(tmp_path, quick("sft", tiny("gpt2"), data)).metrics["only"]
     assert metrics["after"]["stop_rate"] == pytest.approx(2 / 12)
@@ -119,7 +119,7 @@ def test_an_empty_reply_is_no_stop_and_bad_replies_are_named(tmp_path, tiny, mon
 
 def test_dpo_is_not_blamed_for_repeating_that_it_began_with(tmp_path, tiny, monkeypatch):
     replies = [{"prompt": "", "reply": "so it goes on " * 9, "tokens": 36, "stopped": False}] * 4
-    monkeypatch.setattr(ChatStage, "_greedy", lambda *_: replies)
+    monkeypatch.setattr(ChatStage, "greedy", lambda *_: replies)
     stage = quick("dpo", tiny("gpt2"), {"source": "sample:preferences", "eval_limit": 4})
     (finding,) = run_one(tmp_path, stage).metrics["only"]["findings"]
     assert finding.endswith("4 did before this stage. Try more SFT first.")

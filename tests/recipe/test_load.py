@@ -80,7 +80,7 @@ def test_an_override_reaches_one_stage_even_through_a_shared_anchor(tmp_path):
         ("sft.quantization=4bit", "add `lora`"),
         ("sft.train.warmup_ratio=0.1", "warmup_steps"),
         ("sft.train.group_by_length=true", "no padding"),
-        ("dpo.label_smoothing=0.1", "none of these losses uses it"),
+        ("dpo.label_smoothing=0.1", "would be ignored: it is for robust"),
         ("dpo.train.label_smoothing_factor=0.1", "would ignore"),
         ("sft.train.output_dir=/somewhere", "use `--out`"),
         ("sft.train.push_to_hub=true", "tuneline push"),

@@ -58,6 +58,7 @@ def test_every_key_says_what_its_absence_from_a_stored_run_means(kind):
     required = {"kind": kind} | ({} if kind == "tokenizer" else {"model": "m"})
     required |= {} if kind == "merge" else {"data": [{"source": ["s"]}]}
     required |= {} if kind in ("tokenizer", "merge") else {"lora": {}}
+    required |= {"grpo": {"rewards": ["valid_json"]}, "distill": {"teacher": "t"}}.get(kind, {})
     spec = schema.Recipe(name="r", stages={"only": required}).stages["only"]
     assert (
         dotted(spec.settings(Affects.TRAINING)).keys() - {"data.revision"} == dotted(with_implied_keys(required)).keys()

@@ -50,7 +50,7 @@ def test_a_finished_recipe_is_reused_without_importing_torch(tour, tmp_path):
     shutil.copytree(tour.folder, tmp_path / "copy")
     script = "import sys, tuneline; tuneline.run('tour', sys.argv[1]); assert 'torch' not in sys.modules"
     done = subprocess.run([sys.executable, "-c", script, tmp_path / "copy"], capture_output=True, text=True)
-    assert done.returncode == 0 and done.stderr.count("reused") == 9, done.stderr
+    assert done.returncode == 0 and done.stderr.count("reused") == 13, done.stderr
 
 
 def test_a_change_is_named_the_old_result_is_kept_and_comes_back(tmp_path, chain):
@@ -178,7 +178,7 @@ def test_a_gated_model_says_how_to_get_access_before_anything_trains(tmp_path, t
         )
 
     monkeypatch.setattr(hub, "pin_revision", lambda *_: "a" * 40)
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", refuse)
+    monkeypatch.setattr(hub, "hf_hub_download", refuse)
     stages = {
         "a": quick("sft", tiny("gpt2"), "sample:instructions"),
         "b": quick("sft", "someone/gated", "sample:instructions"),

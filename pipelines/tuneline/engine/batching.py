@@ -26,7 +26,7 @@ def group_packed(indices: Sequence[int], sizes: Any, budget: int) -> list[list[i
     return groups
 
 
-def group_padded(longest_first: Sequence[int], sizes: Any, budget: int, /) -> list[list[int]]:
+def group_padded(longest_first: Sequence[int], sizes: Any, budget: int) -> list[list[int]]:
     """The same for groups in which every member is padded to the size of the first."""
     groups, start = [], 0
     while start < len(longest_first):

@@ -48,7 +48,8 @@ class Preference(Objective):
         lengths = targets.sum_by_completion(in_reply).where(targets.is_real, 1)
         policy = targets.sum_by_completion(outputs * in_reply)
         cross_entropy = (-targets.sum_by_completion(outputs) * targets.extras[PER_TOKEN])[::2]
-        pairs = self.by_pair(policy, targets.extras.get(REFERENCE, torch.zeros_like(policy)), lengths, cross_entropy)
+        reference = targets.extras[REFERENCE] if self.needs.reference else torch.zeros_like(policy)
+        pairs = self.by_pair(policy, reference, lengths, cross_entropy)
         return {name: (values * targets.is_real[::2]).sum() for name, values in pairs.items()}
 
     def by_pair(self, policy: Tensor, reference: Tensor, lengths: Tensor, cross_entropy: Tensor) -> dict[str, Tensor]:

@@ -60,8 +60,11 @@ _TRAINED: dict[str, Any] = {
     "engine": "auto",
 }
 _SUPERVISED = _TRAINED | {"segment_words": None, "unify_tone_marks": False}
-_CHAT = _TRAINED | {"chat_template": "none", "chat_template_kwargs": {}, "learn_template_tokens": False}
-_CHAT |= {"chat_template_date": None, "metrics": []}
+_TEMPLATED = _TRAINED | {"chat_template": "none", "chat_template_kwargs": {}, "learn_template_tokens": False}
+_TEMPLATED |= {"chat_template_date": None}
+_CHAT = _TEMPLATED | {"metrics": []}
+_SAMPLING = _CHAT | {"max_completion_length": 512, "temperature": 1.0, "max_prompt_words": None}
+_GRPO = {"reward_weights": None, "num_generations": 8, "beta": 0.0, "loss_type": "dapo", "scale_rewards": "group"}
 _DPO = {"beta": 0.1, "loss_type": "sigmoid", "loss_weights": None}
 _DPO |= {"label_smoothing": 0.0, "simpo_gamma": 0.5, "discopop_tau": 0.05}
 _KINDS: dict[str, dict[str, Any]] = {
@@ -73,7 +76,10 @@ _KINDS: dict[str, dict[str, Any]] = {
     "clm": _TRAINED,
     "sft": _CHAT,
     "dpo": _CHAT | _DPO,
-    **dict.fromkeys(("kto", "reward", "grpo", "distill"), _TRAINED),
+    "kto": _CHAT | {"beta": 0.1, "loss_type": "kto", "desirable_weight": None, "undesirable_weight": None},
+    "reward": _TEMPLATED | {"center_rewards_coefficient": None},
+    "grpo": _SAMPLING | _GRPO,
+    "distill": _SAMPLING | {"on_policy": False, "beta": None},
     "merge": {"precision": "auto"},
 }
 NO_LONGER_COUNTED = ("prompts", "train.ddp_find_unused_parameters", "train.ddp_bucket_cap_mb")  # in fingerprints

@@ -79,11 +79,11 @@ def register(function: Any) -> str:
 
 def names_of(rewards: Sequence[RewardSpec]) -> list[str]:
     """What results call each. A name that comes again is numbered."""
-    names = list(map(_name, rewards))
+    names = list(map(_name_of, rewards))
     return [f"{name}_{names[: at + 1].count(name)}" if name in names[:at] else name for at, name in enumerate(names)]
 
 
-def _name(reward: RewardSpec) -> str:
+def _name_of(reward: RewardSpec) -> str:
     if isinstance(reward, RegexReward):
         return "regex"
     if isinstance(reward, ModelReward):

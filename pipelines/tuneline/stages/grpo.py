@@ -60,7 +60,7 @@ class Grpo(SamplingStage):
         """The largest tree that the prompt can give. In training, its samples take the place of these completions."""
         longest, n = self.longest_completion(example), self.samples_per_prompt
         tree = next(self._trees(example, [longest] * n, np.ones(n), np.ones(n) / (n * len(longest))))
-        return tree.with_extras(**{TOKEN_REFERENCE: np.full(len(tree.target_ids), -20.0)}) if self.spec.beta else tree
+        return tree.with_extras(**{TOKEN_REFERENCE: np.full(len(tree.target_ids), -50.0)}) if self.spec.beta else tree
 
     def _trees(self, prompt: Example, group: Sequence[Any], gains: np.ndarray, shares: np.ndarray) -> Iterator[Example]:
         ids, budget = prompt.prompt_ids, self.spec.micro_batch_tokens

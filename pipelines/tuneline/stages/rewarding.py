@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from statistics import fmean
 from typing import Any
 
@@ -24,6 +24,7 @@ class Rewarder:
     def __init__(self, rewards: Sequence[RewardSpec], stage: TemplatedStage) -> None:
         self.rewards, self.stage, self.job = dict(zip(names_of(rewards), rewards, strict=True)), stage, stage.job
         self.models: dict[str, RewardModel] = {}
+        self.function = cache(partial(load_function, job=self.job))  # so that a later edit of its file stops no run
         self.logged: dict[str, float] = {}  # what the functions gave to `log_metric` in the last call
 
     def check(self, questions: Sequence[Row]) -> None:
@@ -35,7 +36,7 @@ class Rewarder:
                     *_, head, labels = self.stage.helper(reward.model)
                     output_for(reward.label, head, labels)
                 elif is_users_code(reward):
-                    load_function(str(reward), self.job)
+                    self.function(str(reward))
                 elif isinstance(reward, str) and all(REWARDS[reward]("", each) is None for each in [None, *answers]):
                     raise UserError(
                         "no row has an answer that it can compare with. Name the column with `columns: {answer: NAME}`."
@@ -50,7 +51,7 @@ class Rewarder:
                     values.append(self._by_model(name, reward, samples))
                 elif is_users_code(reward):
                     state = TrainerState(global_step=step, max_steps=total)
-                    values.append(self._by_function(load_function(str(reward), self.job), samples, group, state))
+                    values.append(self._by_function(self.function(str(reward)), samples, group, state))
                 else:
                     values.append([self._built_in(reward, sample) for sample in samples])
         return np.array(values, float).T

@@ -77,12 +77,10 @@ class Generator:
             return 1, min(limits[index], 1) if packed else limits[index], 0 if may_differ else lengths[index]
 
         order = sorted(range(len(requests)), key=lambda index: (must_share(index), -ends[index]))
-        sizes, group = [end * params.n * params.beams for end in ends], group_padded
+        sizes = [end * params.n * params.beams for end in ends]
         if packed:  # which keeps a prompt once
-            sizes, group = (
-                [size - length * (params.n - 1) for size, length in zip(sizes, lengths, strict=True)],
-                group_packed,
-            )
+            sizes = [size - length * (params.n - 1) for size, length in zip(sizes, lengths, strict=True)]
+        group = group_packed if packed else group_padded
         budget = self._cache_slots() if is_sharded(self.model) else min(self._cache_slots(), fair_share(sizes))
         return [batch for _, alike in groupby(order, must_share) for batch in group(list(alike), sizes, budget)]
 

@@ -14,6 +14,7 @@ import transformers
 
 from cases import SETTINGS, TURN_ENDS
 from tuneline import stages
+from tuneline.devices.allocator import prepare_torch
 from tuneline.devices.cuda_recorder import CudaRecorder
 from tuneline.devices.device import DTYPES, current_device
 from tuneline.recipe.load import load_recipe
@@ -181,4 +182,5 @@ def main(recipe, setting):
 
 
 if __name__ == "__main__":
+    prepare_torch()
     main(*sys.argv[1:])

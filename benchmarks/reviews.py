@@ -82,7 +82,7 @@ def main():
         ]
         theirs = tuneline.evaluate(f"{scratch}/trl", "grpo", data["source"], overrides)
         print(
-            f"TRL: {options.trl_steps} steps in {seconds:.0f} s, reward {theirs['reward']:.3f} {theirs.intervals['reward']}",
+            f"TRL: {options.trl_steps} steps in {seconds:.0f} s, reward {theirs['reward']:.3f}",
             flush=True,
         )
 

@@ -17,6 +17,11 @@ stages:
     model: stage:mlm
     data: sample:reviews
     train: *quick
+  rate:
+    kind: regression
+    model: stage:mlm
+    data: sample:ratings
+    train: {<<: *quick, num_train_epochs: 4}
   tag:
     kind: tagging
     model: stage:mlm
@@ -27,6 +32,12 @@ stages:
     model: *tiny
     data: sample:eng-spa
     train: {<<: *quick, num_train_epochs: 30}
+  summarize:
+    kind: summarization
+    model: *tiny
+    data: {source: sample:instructions, columns: {document: output, summary: instruction}, eval_limit: 4}
+    max_target_length: 16
+    train: {<<: *quick, num_train_epochs: 1}
   clm:
     kind: clm
     model: *tiny

@@ -286,3 +286,16 @@ def kinds_after_sft(tiny, dropout, **train):
         "grpo": stage("grpo", "instructions", rewards=rewards, num_generations=2, beta=0.1, **sampling),
         "distill": stage("distill", "instructions", teacher="stage:grpo", on_policy=True, **sampling),
     }
+
+
+def kinds_with_scores(tiny, folder, **train):
+    """Regression on prices, and several labels to a text."""
+    rows = [
+        row | {"score": 1000 * row["score"], "tags": ["a", "b", "c"][: row["score"] % 4]}
+        for row in sample("ratings", 24)
+    ]
+    data = {"source": write_rows(folder / "scored.jsonl", rows), "eval_limit": 4, "validation_limit": 6}
+    return {
+        "regression": quick("regression", tiny("bert"), data, 3, train=train, lora={"r": 2}),
+        "multi_label": quick("classification", tiny("bert"), data | {"columns": {"label": "tags"}}, 3, train=train),
+    }

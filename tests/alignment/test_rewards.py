@@ -20,7 +20,7 @@ from tuneline.evaluation.ranking import ranking_accuracy
 from tuneline.objectives.grpo import advantages
 from tuneline.objectives.rewards import REWARDS, tool_call
 from tuneline.recipe.rewards import BUILT_IN
-from tuneline.stages.user_rewards import Sample
+from tuneline.stages.user_functions import Sample
 
 PARIS = {"name": "get_weather", "arguments": {"city": "Paris", "days": 2}}
 ROWS = [{"prompt": f"What is {n} and {n}?", "answer": str(2 * n), "Level": n} for n in range(8)]

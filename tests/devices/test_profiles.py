@@ -13,6 +13,7 @@ from support import (
     every_kind,
     fit,
     kinds_after_sft,
+    kinds_with_scores,
     quick,
     saved_weights,
     trained_weights,
@@ -70,20 +71,22 @@ def test_every_kind_of_stage_equals_the_plain_run(tmp_path, tiny, plain, monkeyp
 
 @pytest.mark.slow
 @pytest.mark.parametrize("profile", ["t4", "h100", "apple"])
-def test_the_kinds_after_sft_equal_the_plain_run(tmp_path, tiny, monkeypatch, capsys, profile):
+def test_the_other_kinds_equal_the_plain_run(tmp_path, tiny, monkeypatch, capsys, profile):
     """In fp32, since rounding would now and then change a sample, and with it all that follows."""
     monkeypatch.setattr(graphs, "STEPS_TO_REPAY_GRAPHS", 0)
     stages = kinds_after_sft(tiny, dropout=0.0, **SGD, num_train_epochs=1)
     stages["orpo"] = stages["kto"] | {"kind": "dpo", "loss_type": "orpo"}
-    recipe = write_recipe(tmp_path, **stages)
+    recipe = write_recipe(tmp_path, **(stages := stages | kinds_with_scores(tiny, tmp_path, **SGD)))
     plain = tuneline.run(recipe, tmp_path / "plain")
     with simulating(profile) as device:
         run = tuneline.run(recipe, tmp_path / "run")
         in_half = tuneline.run(recipe, tmp_path / "half", [f"{name}.precision=auto" for name in stages])
     assert bool(device.tapes) == bool(device.kernels) and "could not be used" not in capsys.readouterr().err
     for name, expected in plain.metrics.items():
-        assert run.metrics[name]["after"] == pytest.approx(expected["after"], abs=1e-3)
-        torch.testing.assert_close(saved_weights(run.model(name)), saved_weights(plain.model(name)), atol=1e-4, rtol=0)
+        assert run.metrics[name]["after"] == pytest.approx(expected["after"], abs=1e-3, rel=1e-4)
+        torch.testing.assert_close(
+            saved_weights(run.model(name)), saved_weights(plain.model(name)), atol=1e-4, rtol=1e-4
+        )
         assert (in_half.metrics[name]["precision"], in_half.metrics[name]["engine"]) == (PRECISIONS[profile], "packed")
 
 

@@ -25,6 +25,7 @@ def test_a_file_is_streamed_in_order_with_a_line_for_each_row(tmp_path, tour, mo
     answers = list(
         tuneline.predict(tour.model("classify"), input=tmp_path / "in.csv", column="review", precision="fp32")
     )
+    assert [answer.pop("id") for answer in answers] == list(map(str, range(len(texts))))
     assert answers == [next(tuneline.predict(tour.model("classify"), text, precision="fp32")) for text in texts]
     assert answers[3] == {"text": "", "prediction": None} and answers[-1]["truncated"]
     with pytest.raises(UserError, match="found the columns id, review, but not text"):

@@ -3,11 +3,13 @@
 import json
 import re
 import shlex
-import shutil
 import subprocess
 import sys
-import textwrap
+import tomllib
 
+import nbclient
+import nbformat
+import pandas as pd
 import pytest
 import typer
 
@@ -93,12 +95,13 @@ def test_every_python_snippet_runs(tmp_path, monkeypatch, capsys, page, text):
 
 
 @pytest.mark.slow
-def test_the_example_of_a_new_kind_runs_from_its_own_file_and_the_schema(tmp_path, tiny):
-    settings, stage = (textwrap.dedent(text) for page, text in blocks("python") if "class Headline" in text)
-    package = shutil.copytree(ROOT / "pipelines" / "tuneline", tmp_path / "tuneline")
-    path = package / "recipe" / "schema.py"
-    path.write_text(path.read_text().replace("\nStage = ", f"\n{settings}\nStage = Headline | "))
-    (package / "stages" / "headline.py").write_text(stage)
+def test_the_example_of_a_new_kind_runs_from_a_package_of_its_own(tmp_path, tiny):
+    (source,), ((_, project),) = [text for _, text in blocks("python") if "class Headline" in text], blocks("toml")
+    ((group, points),) = tomllib.loads(project)["project"]["entry-points"].items()
+    (installed := tmp_path / "headlines-1.0.dist-info").mkdir()  # as pip would leave it
+    (installed / "METADATA").write_text("Name: headlines\nVersion: 1.0\n")
+    (installed / "entry_points.txt").write_text(f"[{group}]\nheadline = {points['headline']}\n")
+    (tmp_path / "headlines.py").write_text(source)
     write_rows(tmp_path / "news.jsonl", [{"text": row["text"], "title": row["label"]} for row in sample("reviews", 30)])
     write_recipe(tmp_path, title=quick("headline", tiny("gpt2"), "news.jsonl", 8, cue=" In short:"))
     script = """if True:
@@ -106,9 +109,31 @@ def test_the_example_of_a_new_kind_runs_from_its_own_file_and_the_schema(tmp_pat
         shown = [tuneline.plan("recipe.yaml", overrides=sets) for sets in ([], ["title.cue=' Title:'"])]
         run = tuneline.run("recipe.yaml", overrides=["title.data.eval_source=news.jsonl"])
         scores = tuneline.evaluate(run.model("title"), "headline", "news.jsonl", include_trained=True)
+        assert tuneline.reproduce(run.folder, "again").agrees
+        assert tuneline.run("recipe.yaml", overrides=["title.data.eval_source=news.jsonl"]).metrics == run.metrics
         print(json.dumps([[plan["stages"]["title"]["example"] for plan in shown], run.metrics["title"], scores]))
     """
     examples, metrics, scores = json.loads(subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path))
     assert examples[0][0]["text"].endswith(" In short:") and examples[1][0]["text"].endswith(" Title:")
     assert metrics["after"]["loss"] < metrics["before"]["loss"] - 1 and scores == pytest.approx(metrics["after"])
     assert "headline" in (tmp_path / "runs" / "recipe" / "report.html").read_text()
+
+
+@pytest.mark.slow
+def test_the_notebook_runs_in_a_real_kernel_from_a_dataframe_to_a_csv_file(tmp_path, monkeypatch):
+    monkeypatch.delenv("HF_HUB_OFFLINE")
+    notebook = nbformat.read(ROOT / "docs" / "tickets.ipynb", 4)
+    kept = []
+
+    class Client(nbclient.NotebookClient):
+        def process_message(self, message, cell, index):
+            kept.append(str(message["content"]))
+            return super().process_message(message, cell, index)
+
+    Client(notebook, timeout=400, resources={"metadata": {"path": tmp_path}}).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    assert any("<td>macro_f1</td>" in output.get("data", {}).get("text/html", "") for output in outputs)
+    assert any("<progress" in message for message in kept) and not any("x1b" in message for message in kept)
+    written = pd.read_csv(tmp_path / "predictions.csv", dtype=str)
+    assert list(written["Ticket"]) == ["00417", "00418", "00419"] and "probability_billing" in written
+    assert list(written["prediction"]) == ["billing", "bug", "billing; bug"]

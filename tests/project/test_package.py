@@ -19,7 +19,7 @@ from tuneline.recipe.schema import Recipe
 
 # A part may import only parts that stand before it.
 LAYERS = [
-    *("errors", "imports", "patching", "console", "integrity", "storage", "devices", "hub", "recipe"),
+    *("errors", "calls", "imports", "patching", "console", "integrity", "storage", "devices", "hub", "recipe"),
     *("data.example", "data.formats", "data.sources", "data.encoding", "models", "objectives", "evaluation", "engine"),
     *("inference", "publish", "stages", "runner", "cli"),
 ]
@@ -66,7 +66,7 @@ def test_help_imports_nothing_heavy():
     )
     loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert not loaded & {"torch", "transformers", "numpy", "pydantic", "huggingface_hub"}
-    assert all(f"\n  {name} " in done.stdout for name in tuneline.__all__ if name != "UserError")
+    assert all(f"\n  {name} " in done.stdout for name in tuneline.__all__ if name not in ("UserError", "unload"))
 
 
 def test_a_mistake_exits_with_2_and_one_line():

@@ -18,6 +18,7 @@ from support import (
     cli,
     every_kind,
     kinds_after_sft,
+    kinds_with_scores,
     quick,
     saved_weights,
     write_recipe,
@@ -119,6 +120,7 @@ def in_steps_of_eight(stages):
 @pytest.mark.slow
 def test_fsdp2_equals_one_process_in_every_kind_of_stage_and_resumes(tmp_path, tiny):
     stages = every_kind(tiny, dropout=0.0, **SGD | {"max_grad_norm": 1.0}, num_train_epochs=1, eval_steps=2)
+    stages |= kinds_with_scores(tiny, tmp_path, **SGD)
     stages |= kinds_after_sft(tiny, dropout=0.0, **SGD | {"max_grad_norm": 1.0}, num_train_epochs=1, eval_steps=2)
     sft, half, adam = (
         stages["sft"],

@@ -50,7 +50,7 @@ def test_a_finished_recipe_is_reused_without_importing_torch(tour, tmp_path):
     shutil.copytree(tour.folder, tmp_path / "copy")
     script = "import sys, tuneline; tuneline.run('tour', sys.argv[1]); assert 'torch' not in sys.modules"
     done = subprocess.run([sys.executable, "-c", script, tmp_path / "copy"], capture_output=True, text=True)
-    assert done.returncode == 0 and done.stderr.count("reused") == 13, done.stderr
+    assert done.returncode == 0 and done.stderr.count("reused") == 15, done.stderr
 
 
 def test_a_change_is_named_the_old_result_is_kept_and_comes_back(tmp_path, chain):

@@ -13,7 +13,6 @@ from plain import check_each_training
 from support import SGD, at_step, both_sides, fit, make_stage, quick, saved_weights, write_recipe
 from templates import FOLDER, WEATHER, assistant, call, tokenizer_with, user
 from tuneline import UserError
-from tuneline.stages import templated
 
 CHAT = [{"messages": [user("Rain?"), assistant("Yes.")]}]
 STRINGS = [{"prompt": "Rain?", "completion": " Yes."}]
@@ -100,7 +99,7 @@ def test_a_template_from_a_file_or_another_model_counts_by_its_contents(tmp_path
     assert transformers.GenerationConfig.from_pretrained(run.model("sft")).eos_token_id[-1] >= 700
     (tmp_path / "mine.jinja").write_text((FOLDER / "phi3.jinja").read_text())
     assert plan_of(tmp_path, sft=stage)["stages"]["sft"]["reason"] == "the contents of chat_template changed"
-    with pytest.raises(UserError, match="chat template, .* not that of the lock"):
+    with pytest.raises(UserError, match=r"chat template, .* not that of the lock"):
         tuneline.reproduce(run.folder, tmp_path / "again")
 
 
@@ -118,11 +117,13 @@ def test_calls_that_the_template_cannot_write_are_refused_or_with_none_dropped(t
 
 def test_the_date_stays_that_of_the_first_day(tmp_path, tiny, monkeypatch):
     def today(day):
-        monkeypatch.setattr(templated, "date", type("Date", (date,), {"today": lambda: date(2027, 1, day)}))
+        monkeypatch.setattr(
+            "tuneline.stages.templated.date", type("Date", (date,), {"today": lambda: date(2027, 1, day)})
+        )
 
     stage = quick("sft", templated(tiny, tmp_path, "llama3_2"), both_sides(tmp_path, CHAT), 3, train={"save_steps": 1})
     recipe = write_recipe(tmp_path, sft=stage)
-    monkeypatch.setattr(templated, "_REPLY_TOKENS", 2)
+    monkeypatch.setattr("tuneline.stages.chatting._REPLY_TOKENS", 2)
     today(4)
     assert "04 Jan 2027" in shown(plan_of(tmp_path, sft=stage), "sft")
     whole = tuneline.run(recipe, tmp_path / "whole")

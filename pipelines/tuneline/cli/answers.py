@@ -1,7 +1,5 @@
 """What a model says, on stdout: for people in a terminal, and for programs in a pipe."""
 
-import json
-import re
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
@@ -13,6 +11,7 @@ from tuneline.cli.show import line, table
 from tuneline.console import printable, say
 from tuneline.errors import UserError
 lazy from tuneline.inference.chat import Conversation
+lazy from tuneline.inference.outputs import json_line
 
 
 def write(text: str) -> None:
@@ -21,9 +20,7 @@ def write(text: str) -> None:
 
 def json_lines(rows: Iterable[dict[str, Any]]) -> None:
     for row in rows:
-        text = json.dumps(row, ensure_ascii=False, default=lambda vector: vector.astype(float).round(7).tolist())
-        # JSON allows these as they are, but they steer terminals, and some readers take them for line ends.
-        print(re.sub("[\x7f-\x9f\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", text), flush=True)
+        print(json_line(row), flush=True)
 
 
 def predictions(rows: Iterable[dict[str, Any]], as_json: bool) -> None:
@@ -36,7 +33,12 @@ def predictions(rows: Iterable[dict[str, Any]], as_json: bool) -> None:
         else:
             text = " ".join(row.get("text", "").split())
             score = f" ({row['score']:.0%})" if "score" in row else ""
-            line(f"{text[:77] + '...' if len(text) > 80 else text}  →  {answer}{score}")
+            shown = "; ".join(map(str, answer)) or "(none)" if isinstance(answer, list) else answer
+            line(f"{text[:77] + '...' if len(text) > 80 else text}  →  {shown}{score}")
+            if each := row.get("probabilities"):
+                line(
+                    "  " + ", ".join(f"{label} {each[label]:.0%}" for label in sorted(each, key=each.get)[::-1]), "dim"
+                )
     return None
 
 

@@ -45,14 +45,27 @@ def predict(
     texts: Texts = None,
     input: Input = None,
     column: Column = None,
+    output: Annotated[Path | None, typer.Option(help="Write a .csv, .xlsx, .jsonl or .parquet file.")] = None,
+    probabilities: Annotated[bool, typer.Option("--probabilities", help="Give each label's, calibrated.")] = False,
     beams: Beams = 1,
     precision: Precision = "auto",
     json: Json = False,
     trust_remote_code: Trust = False,
 ) -> None:
-    """Label, tag, fill in or translate texts; JSON Lines when piped."""
+    """Label, score, tag, translate or summarize texts; JSON Lines when piped."""
     _require_text(texts or None, input)
-    answers.predictions(tuneline.predict(model, texts or (), input, column, beams, precision, trust_remote_code), json)
+    result = tuneline.predict(
+        model,
+        texts or (),
+        input,
+        column,
+        beams,
+        precision,
+        trust_remote_code,
+        probabilities=probabilities,
+        output=output,
+    )
+    show.line(str(result)) if output else answers.predictions(result, json)
 
 
 @commands.command()

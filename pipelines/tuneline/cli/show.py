@@ -16,7 +16,7 @@ from rich.text import Text
 
 from tuneline.console import is_first_process, printable, say
 from tuneline.errors import Interrupted
-from tuneline.evaluation.verdicts import describe_rows, number, verdict
+from tuneline.evaluation.verdicts import describe_rows, number, results_table
 from tuneline.recipe.sweep import in_words
 lazy from tuneline.runner.evaluate import Evaluation
 lazy from tuneline.runner.reproduce import Reproduction
@@ -90,9 +90,8 @@ def run(result: Run, smoke: bool) -> None:
     if smoke:
         line(f"Every stage ran, was saved and loaded again: {', '.join(result.metrics)}. Nothing was kept.")
         return
-    if rows := [[stage, *row] for stage, found in result.metrics.items() for row in _results(found)]:
-        width = 6 if any(row[-1] for row in rows) else 5
-        table(["stage", "metric", "before", "after", "verdict", "baseline"][:width], [row[:width] for row in rows])
+    if rows := results_table(result.metrics):
+        table(rows[0], rows[1:])
     for stage, found in result.metrics.items():
         line(f"{stage}: {result.model(stage)}")
         if "chosen" in found:
@@ -104,15 +103,6 @@ def run(result: Run, smoke: bool) -> None:
             line(f"  {finding}", "yellow")
     line(f"report: {result.folder / 'report.html'}")
     _answers(result)
-
-
-def _results(stage: dict[str, Any]) -> Iterator[list[str]]:
-    for where, scores in {"": stage, **stage.get("earlier", {})}.items():
-        rival = scores.get("baseline", {"metrics": {}})
-        for name, value in scores["after"].items():
-            baseline = f"{number(rival['metrics'][name])} ({rival['name']})" if name in rival["metrics"] else ""
-            label = f"{name} on {where}'s rows" if where else name
-            yield [label, number(scores["before"][name]), number(value), str(verdict(name, scores)), baseline]
 
 
 def _answers(result: Run) -> None:

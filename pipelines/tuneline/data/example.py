@@ -21,6 +21,7 @@ NO_PARENT = -1
 LABELS = "labels"  # what to predict for each token in the loss, where that is not the token itself
 TOKEN_TYPES = "token_type_ids"  # one for each token, or none
 SOURCE_IDS = "source_ids"  # an encoder-decoder's input; the tree is then its output
+SCORES = "scores"  # for a text, a number for each of the head's outputs: its value, or 1 for each label that it has
 _ONE_ROOT = np.array([NO_PARENT], np.int32)
 
 

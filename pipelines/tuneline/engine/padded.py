@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tuneline.data.example import SOURCE_IDS, TOKEN_TYPES, Example
+from tuneline.data.example import SCORES, SOURCE_IDS, TOKEN_TYPES, Example
 from tuneline.engine.layout import Layout
 from tuneline.objectives.base import IGNORE
 
@@ -28,7 +28,9 @@ def pad(examples: Sequence[Example], layout: Layout) -> dict[str, Tensor]:
     }
     if any(len(path.extras.get(TOKEN_TYPES, ())) for path in paths):
         inputs[TOKEN_TYPES] = rectangle([path.extras[TOKEN_TYPES] for path in paths], 0)
-    if layout.head == "sequence":
+    if SCORES in paths[0].extras:
+        inputs["labels"] = torch.from_numpy(np.stack([path.extras[SCORES] for path in paths]))
+    elif layout.head == "sequence":
         inputs["labels"] = inputs["labels"].amax(1)  # a path has one, among IGNOREs
     if layout.head == "seq2seq":
         inputs["decoder_input_ids"] = rectangle(list(map(layout.decoder_input_ids, paths)), layout.pad_id)
@@ -61,4 +63,4 @@ def padded_forward(
     values = output.last_hidden_state if layout.head == "bare" else output.logits
     if layout.head == "causal":  # prompt tuning puts tokens of its own in front
         values, labels = values[:, -labels.shape[1] : -1], labels[:, 1:]
-    return values[labels != IGNORE], output, inputs["attention_mask"]
+    return values if layout.head == "sequence" else values[labels != IGNORE], output, inputs["attention_mask"]

@@ -5,6 +5,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -27,18 +28,29 @@ from tuneline.engine.padded import padded_logits, target_ids
 from tuneline.engine.startup_check import checked_packing, require_causal
 from tuneline.errors import UserError
 from tuneline.models.describe import Head
-from tuneline.patching import patch_attrs
+from tuneline.patching import Patch, patch_attrs
 
 _BATCH_TOKENS = 2048
+_FROZEN: WeakKeyDictionary[Any, dict[Any, list[Patch]]] = WeakKeyDictionary()
 
 
 @contextmanager
 def inferring(model: Any, precision: str) -> Iterator[None]:
     """All that goes with running a model without training it. It is left in eval mode."""
-    device, frozen = current_device(), [] if is_sharded(model) else frozen_layers(model, DTYPES[precision])
+    device, frozen = current_device(), [] if is_sharded(model) else _frozen_layers(model, precision)
     head = gathered_head(model.eval())
     with torch.no_grad(), head, device.reusing_memory(), device.autocast(precision), patch_attrs(frozen):
         yield
+
+
+def _frozen_layers(model: Any, precision: str) -> list[Patch]:
+    """A model that is never trained keeps its rearranged weights from one call to the next."""
+    if any(weight.requires_grad for weight in model.parameters()):
+        return frozen_layers(model, DTYPES[precision])
+    known = _FROZEN.setdefault(model, {})
+    if (key := (precision, id(current_device()))) not in known:
+        known[key] = frozen_layers(model, DTYPES[precision])
+    return known[key]
 
 
 def cannot_be_packed(reason: Unpackable) -> UserError:

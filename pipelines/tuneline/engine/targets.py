@@ -17,7 +17,9 @@ def targets_of(examples: Sequence[Example], device: Device, size: int = 0, compl
     padding, absent = (0, max(0, size - len(ids))), (0, max(0, completions - len(lengths)))
     names = sorted(examples[0].extras.keys() - {LABELS, TOKEN_TYPES, SOURCE_IDS})
     extras = {name: np.concatenate([example.extras[name] for example in examples]) for name in names}
-    extras = {name: np.pad(values, padding if name.startswith(TOKENS) else absent) for name, values in extras.items()}
+    for name, values in extras.items():
+        width = len(values) // len(lengths)  # the values that a completion has
+        extras[name] = np.pad(values, padding if name.startswith(TOKENS) else (0, width * absent[1]))
     return Targets(
         device.tensor(np.pad(ids, padding, constant_values=IGNORE)),
         device.tensor(np.pad(weights, padding)),

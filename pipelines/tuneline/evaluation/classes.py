@@ -40,15 +40,37 @@ def class_scores(predicted: np.ndarray, true: np.ndarray, classes: int) -> Score
 
 def class_report(predicted: np.ndarray, true: np.ndarray, labels: Sequence[str]) -> Scores:
     """The same values as `evaluate` computes them, with the confusion matrix and each class's figures."""
-    every = np.arange(len(labels))
-    columns = metrics.precision_recall_fscore_support(true, predicted, labels=every, average=None, zero_division=0)
-    names, claimed = ("precision", "recall", "f1", "rows", "predicted"), np.bincount(predicted, minlength=len(labels))
-    details: dict[str, Any] = {
+    details = {
         "labels": list(labels),
-        "confusion": metrics.confusion_matrix(true, predicted, labels=every).tolist(),
-        "classes": {
-            label: {name: column[at].item() for name, column in zip(names, [*columns, claimed], strict=True)}
-            for at, label in enumerate(labels)
-        },
+        "confusion": metrics.confusion_matrix(true, predicted, labels=np.arange(len(labels))).tolist(),
+        "classes": by_class(predicted, true, labels),
     }
     return Scores(ClassMetrics(keep_in_memory=True).compute(predictions=predicted, references=true), details=details)
+
+
+def by_class(predicted: np.ndarray, true: np.ndarray, labels: Sequence[str]) -> dict[str, dict[str, Any]]:
+    """From each row's label, or from [rows, labels] of booleans."""
+    every = np.arange(len(labels))
+    columns = metrics.precision_recall_fscore_support(true, predicted, labels=every, average=None, zero_division=0)
+    claimed = predicted.sum(0) if predicted.ndim == 2 else np.bincount(predicted, minlength=len(labels))
+    names = ("precision", "recall", "f1", "rows", "predicted")
+    return {
+        label: {name: column[at].item() for name, column in zip(names, [*columns, claimed], strict=True)}
+        for at, label in enumerate(labels)
+    }
+
+
+def multi_label_scores(predicted: np.ndarray, true: np.ndarray) -> Scores:
+    """From [rows, labels] of booleans. `accuracy` is the share of rows whose labels are all right."""
+
+    def formula(sums: np.ndarray) -> dict[str, float]:
+        right, claimed_or_true = sums[1:].reshape(2, -1)
+        occurs = claimed_or_true > 0
+        return {
+            "macro_f1": np.mean(2 * right[occurs] / claimed_or_true[occurs]) if occurs.any() else 0.0,
+            "micro_f1": 2 * right.sum() / max(1, claimed_or_true.sum()),
+            "accuracy": sums[0] / len(true),
+        }
+
+    parts = [(predicted == true).all(1, keepdims=True), predicted & true, predicted.astype(np.int8) + true]
+    return bootstrap(sparse.csr_array(np.hstack(parts, dtype=np.int8)).astype(np.int64), formula)

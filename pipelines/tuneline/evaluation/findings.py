@@ -24,7 +24,9 @@ def _classes(stage: dict[str, Any], spec: Any) -> Iterator[str]:
     classes = stage["details"]["after"].get("classes", {})
     if unused := [f"'{label}'" for label, figures in classes.items() if figures["rows"] and not figures["predicted"]]:
         named = ", ".join(unused[:_MOST_NAMED]) + f" and {len(unused) - _MOST_NAMED} more" * (len(unused) > _MOST_NAMED)
-        advice = "`class_weights: balanced`, or " * (spec.class_weights != "balanced")
+        advice = "`class_weights: balanced`, or " * (
+            spec.class_weights != "balanced" and "micro_f1" not in stage["after"]
+        )
         yield f"The model never predicts {named}. Try {advice}a higher `train.num_train_epochs`."
 
 

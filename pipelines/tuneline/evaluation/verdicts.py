@@ -1,9 +1,10 @@
 """Results in words, the same in the terminal, the report and the model card."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-_LOWER_IS_BETTER = ("loss", "perplexity", "bits_per_byte")
+_LOWER_IS_BETTER = ("perplexity", "bits_per_byte", "rmse", "mse", "mae")
+_ENDINGS_OF_LOSSES = ("loss", "error", "deviance")  # as scikit-learn names them
 FEWEST_ROWS = 6  # fewer all agree by chance over 5% of the time, and then so does every resample
 
 
@@ -12,7 +13,7 @@ def number(value: float) -> str:
 
 
 def is_lower_better(metric: str) -> bool:
-    return metric in _LOWER_IS_BETTER
+    return metric in _LOWER_IS_BETTER or metric.endswith(_ENDINGS_OF_LOSSES)
 
 
 def scored_rows(metric: str, stage: dict[str, Any]) -> int:
@@ -46,6 +47,22 @@ def verdict(metric: str, stage: dict[str, Any]) -> Verdict:
         intervals = {"": stage["change_intervals"][metric]}
     verdicts = [Verdict(judged(metric, interval, rows), interval, name) for name, interval in intervals.items()]
     return next((each for each in verdicts if each.judged != "better"), verdicts[-1])
+
+
+def results_table(metrics: dict[str, dict[str, Any]]) -> list[list[str]]:
+    """A run's scores, under a row of titles; nothing if it has none."""
+    rows = [[stage, *row] for stage, found in metrics.items() for row in _results(found)]
+    width = 6 if any(row[-1] for row in rows) else 5
+    return [row[:width] for row in [["stage", "metric", "before", "after", "verdict", "baseline"], *rows] if rows]
+
+
+def _results(stage: dict[str, Any]) -> Iterator[list[str]]:
+    for where, scores in {"": stage, **stage.get("earlier", {})}.items():
+        rival = scores.get("baseline", {"metrics": {}})
+        for name, value in scores["after"].items():
+            baseline = f"{number(rival['metrics'][name])} ({rival['name']})" if name in rival["metrics"] else ""
+            label = f"{name} on {where}'s rows" if where else name
+            yield [label, number(scores["before"][name]), number(value), str(verdict(name, scores)), baseline]
 
 
 def describe_rows(counts: dict[str, Any]) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from tuneline.calls import one_at_a_time
 from tuneline.data.encoding.chat import from_question, question_starts
 from tuneline.data.encoding.template import Options
 from tuneline.data.encoding.text import tokenize
@@ -33,6 +34,7 @@ class Conversation:
         """The same, after the result of the tool that the model has called. tuneline runs no tool itself."""
         return self._reply({"role": "tool", "content": text}, on_text)
 
+    @one_at_a_time()
     def _reply(self, message: Message, on_text: Callable[[str], None] | None) -> str:
         generator, messages = self.generator, [*self.messages, message]
         needed = min(generator.params.max_new_tokens, (context_length(generator.model.config) or 2**30) // 2)

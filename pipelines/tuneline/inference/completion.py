@@ -19,13 +19,14 @@ from tuneline.devices.device import current_device
 from tuneline.engine.generation.generator import Generator, room_after, stop_ids_of
 from tuneline.engine.generation.sampling import Request, SamplingParams
 from tuneline.errors import UserError, blame
+from tuneline.inference.loaded import kept
 from tuneline.inference.scorers import Scorers
 from tuneline.models.describe import head_of, load_config, load_tokenizer
 from tuneline.models.load import load_for_inference
 from tuneline.models.locate import locate_model
 
 _CONTEXT = 4  # tokens of the prompt that are decoded with the new ones, or SentencePiece would lose the first space
-Tools = str | Path | Sequence[Any] | None
+Tools = str | Path | Sequence[Any] | dict[str, Any] | None
 
 
 def template_options(tools: Tools, variables: Options | None) -> Options:
@@ -57,11 +58,16 @@ class TextGenerator:
         model_ref = locate_model(model, trust_remote_code=trust_remote_code)
         if head_of(model_ref) not in ("causal", "bare"):
             raise UserError(f"{model} does not continue text; try `tuneline predict`")
-        self.params, self.seed, self.stop, self.tokenizer = params, seed, stop, load_tokenizer(model_ref)
+        self.params, self.seed, self.stop = params, seed, stop
         self.precision = current_device().generation_precision(precision, load_config(model_ref))
-        self.model = load_for_inference(model_ref, "causal", self.precision, quantization, spread=True)
-        self.scorers = Scorers(self.model, "causal", self.precision)
-        self.options = options
+
+        def load() -> tuple[tuple[Any, Scorers], Any]:
+            tokenizer = load_tokenizer(model_ref)
+            loaded = load_for_inference(model_ref, "causal", self.precision, quantization, spread=True)
+            return (tokenizer, Scorers(loaded, "causal", self.precision)), loaded
+
+        self.tokenizer, self.scorers = kept(model_ref, ("generate", self.precision, quantization), load)
+        self.model, self.options = self.scorers.model, options
         self._times_asked: Counter[str] = Counter()
 
     @cached_property

@@ -10,10 +10,12 @@ import torch
 
 from tuneline.data.encoding.passages import encode_texts
 from tuneline.data.example import Example
+from tuneline.data.formats import cells
 from tuneline.data.formats.rows import Row
 from tuneline.devices.device import current_device
 from tuneline.errors import UserError, unknown
 from tuneline.inference.inputs import Texts, read_inputs
+from tuneline.inference.loaded import kept
 from tuneline.inference.scorers import Scorers
 from tuneline.models.describe import head_of, load_config, load_tokenizer, trained_max_length
 from tuneline.models.load import place
@@ -34,7 +36,7 @@ _SENTENCE_POOLINGS = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "
 def embed(
     model: str | Path,
     texts: Texts = (),
-    input: str | Path | None = None,
+    input: Any = None,
     column: str | None = None,
     similarity: bool = False,
     pooling: str | None = None,
@@ -47,14 +49,15 @@ def embed(
     """
     if pooling is not None and pooling not in _POOLINGS:
         raise UserError(unknown("pooling", pooling, _POOLINGS))
-    rows = read_inputs(texts, input, column)
+    rows: Iterator[Row] = (each.row for each in read_inputs(texts, input, column))
     if similarity:
         listed = list(islice(rows, _MOST_COMPARED + 1))
         if not 0 < len(listed) <= _MOST_COMPARED:
             raise UserError(f"a similarity matrix takes 1 to {_MOST_COMPARED:,} texts")
         rows = iter(listed)
     model_ref = locate_model(model, trust_remote_code=trust_remote_code)
-    embedder = _embedder(model_ref, pooling, current_device().resolve_precision(precision, load_config(model_ref)))
+    precision = current_device().resolve_precision(precision, load_config(model_ref))
+    embedder = kept(model_ref, ("embed", pooling, precision), lambda: _embedder(model_ref, pooling, precision))
 
     def stream() -> Iterator[dict[str, Any]]:
         while chunk := list(islice(rows, _TEXTS_AT_ONCE)):
@@ -70,7 +73,7 @@ def _unit(vectors: np.ndarray) -> np.ndarray:
     return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(1e-12)
 
 
-def _embedder(model_ref: ModelRef, pooling: str | None, precision: str) -> Embedder:
+def _embedder(model_ref: ModelRef, pooling: str | None, precision: str) -> tuple[Embedder, Any]:
     modules = {module["type"].rpartition(".")[2]: module["path"] for module in model_ref.read("modules.json") or []}
     settings = (modules and model_ref.read("sentence_bert_config.json")) or {}
     config = load_config(model_ref)
@@ -90,7 +93,7 @@ def _embedder(model_ref: ModelRef, pooling: str | None, precision: str) -> Embed
         pool = _POOLINGS[
             pooling or ("last" if head == "causal" else "mean" if config.model_type == "tuneline" else "cls")
         ]
-    scorers = Scorers(place(load_merged(model_ref, "bare", torch.float32)), "bare", precision)
+    scorers = Scorers(place(load_merged(model_ref, "bare", torch.float32)).requires_grad_(False), "bare", precision)
 
     def vectors_of(rows: list[Row]) -> np.ndarray:
         sequences = [row.examples[0].input_ids for row in encode_texts(rows, tokenizer, max_length)]
@@ -99,7 +102,7 @@ def _embedder(model_ref: ModelRef, pooling: str | None, precision: str) -> Embed
         pooled = np.stack(list(map(pool, outputs)))
         return _unit(pooled) if "Normalize" in modules else pooled
 
-    return vectors_of
+    return vectors_of, scorers.model
 
 
 def _sentence_pooling(model_ref: ModelRef, modules: dict[str, str]) -> str | None:
@@ -120,7 +123,7 @@ def _sentence_pooling(model_ref: ModelRef, modules: dict[str, str]) -> str | Non
     return mode if mode in _POOLINGS else _SENTENCE_POOLINGS.get(mode)
 
 
-def _sentence_transformer(model_ref: ModelRef) -> Embedder:
+def _sentence_transformer(model_ref: ModelRef) -> tuple[Embedder, Any]:
     try:
         from sentence_transformers import SentenceTransformer
     except ImportError:
@@ -128,4 +131,4 @@ def _sentence_transformer(model_ref: ModelRef) -> Embedder:
             f"{model_ref.name} has layers after its pooling: run `pip install sentence-transformers`"
         ) from None
     model = SentenceTransformer(model_ref.name, device=str(current_device().torch_device), **model_ref.options)
-    return lambda rows: model.encode([row["text"] for row in rows])
+    return lambda rows: model.encode([cells.text(row["text"]) for row in rows]), model

@@ -17,7 +17,7 @@ from tuneline.inference.inputs import Texts, read_inputs
 def generate(
     model: str | Path,
     prompt: Texts = (),
-    input: str | Path | None = None,
+    input: Any = None,
     column: str | None = None,
     *,
     max_new_tokens: int = 50,
@@ -58,7 +58,7 @@ def generate(
         return generator.complete(prompts, as_chat, on_text)
 
     def stream() -> Iterator[dict[str, str]]:
-        for texts in chunks((row["text"] for row in rows), len):
+        for texts in chunks((each.row["text"] for each in rows), len):
             yield from ({"prompt": text, "completion": new} for text, new in zip(texts, complete(texts), strict=True))
 
     if isinstance(prompt, str):

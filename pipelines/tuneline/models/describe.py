@@ -6,11 +6,11 @@ from typing import Any, Literal
 import torch
 import transformers
 from huggingface_hub.errors import StrictDataclassError
-from huggingface_hub.utils import enable_progress_bars
 from safetensors import SafetensorError, safe_open
 
 import tuneline_models  # noqa: F401  (registers our Transformer with the Auto classes)
 from tuneline import storage
+from tuneline.calls import quieten_transformers
 from tuneline.errors import UserError, blame, unknown
 from tuneline.models.locate import ADAPTER_CONFIG, ModelRef
 from tuneline.models.towers import causal_auto_class, is_multimodal
@@ -48,10 +48,7 @@ _TOKENIZER_SETTINGS = (
     *("src_lang", "tgt_lang", "do_lower_case", "normalization"),
 )
 
-# tuneline reports missing weights and progress in its own words. Only the bars for downloads stay.
-transformers.logging.set_verbosity_error()
-transformers.logging.disable_progress_bar()
-enable_progress_bars()
+quieten_transformers()
 
 
 def auto_class(config: Any, head: Head) -> Any:

@@ -115,6 +115,7 @@ class ModelFactory:
             whole = self._with_lora(self._plain(self.model_ref, torch.float32))
             whole.load_state_dict(trained, strict=False)
             whole.config.get_text_config().pad_token_id = model.config.get_text_config().pad_token_id
+            whole.config.problem_type = model.config.problem_type
             save_model(merge_adapter(whole, rounded_layers(self.model_ref, self.head, self.quantization)), folder)
         else:
             # Gathered from their shards, tied weights are separate copies, and both would be saved.

@@ -42,7 +42,7 @@ _PURPOSES = {
     "masked": "filling masks",
     "sequence": "classifying texts",
     "token": "tagging words",
-    "seq2seq": "translating",
+    "seq2seq": "translating or summarizing",
     "bare": "giving vectors",
 }
 
@@ -166,9 +166,15 @@ def learned_rows(adapter: ModelRef) -> dict[str, list[int]]:
     return (adapter.read(ADAPTER_CONFIG) or {}).get(TOKEN_IDS) or {} if adapter.metadata else {}
 
 
+def output_layer(model: Any, count: int) -> tuple[str, nn.Linear]:
+    """The last layer of a head with so many outputs, and its name. With LoRA, that is the copy which is trained."""
+    layers = (each for each in model.named_modules() if isinstance(each[1], nn.Linear))
+    return [each for each in layers if each[1].out_features == count][-1]
+
+
 def _redraw_outputs(model: Any, count: int) -> None:
     """A head trained on other labels must not be kept just because there were as many."""
-    *_, output = (layer for layer in model.modules() if isinstance(layer, nn.Linear) and layer.out_features == count)
+    _, output = output_layer(model, count)
     nn.init.normal_(output.weight, std=getattr(model.config, "initializer_range", 0.02))
     if output.bias is not None:
         nn.init.zeros_(output.bias)
@@ -222,9 +228,16 @@ def without_adapter(model: Any) -> Any:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
-def halve_frozen_layers(model: Any, precision: str) -> None:
-    """Round frozen linear layers once, to what autocast would round them to on every call."""
-    output = model.get_output_embeddings()
+def _again_in_fp32(layer: Any, inputs: tuple[torch.Tensor, ...], _: Any) -> torch.Tensor:
+    with torch.autocast(inputs[0].device.type, enabled=False):
+        return nn.functional.linear(
+            inputs[0].float(), layer.weight.float(), None if layer.bias is None else layer.bias.float()
+        )
+
+
+def halve_frozen_layers(model: Any, precision: str, output: nn.Module | None = None) -> None:
+    """Round frozen linear layers but the `output` once, to what autocast would round them to on every call."""
+    output = output or model.get_output_embeddings()
     spared = set(output.modules()) if output else set()
     for name, module in model.named_modules():
         plain = type(module) in (nn.Linear, Conv1D) and module not in spared and EARLIER not in name.split(".")
@@ -246,5 +259,8 @@ def load_for_inference(
 ) -> Any:
     with current_device().fork_rng():  # peft draws an adapter's weights before it loads them
         model = load_frozen(model_ref, head, precision, quantization, spread=spread)
-    halve_frozen_layers(model, precision)
+    exact = output_layer(model, 1)[1] if head == "sequence" and model.config.num_labels == 1 else None
+    if exact is not None:  # half precision would give a year or a price to two digits
+        exact.register_forward_hook(_again_in_fp32)
+    halve_frozen_layers(model, precision, exact)
     return place(model.requires_grad_(False)).eval()

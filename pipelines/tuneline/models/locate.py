@@ -109,6 +109,10 @@ def write_metadata(folder: Path, start: ModelRef | None, /, **metadata: Any) -> 
     storage.write_json(folder / METADATA, {"format": storage.FORMAT, "id": uuid4().hex, "start": origin, **metadata})
 
 
+def add_metadata(folder: Path, **metadata: Any) -> None:
+    storage.write_json(folder / METADATA, storage.read_json(folder / METADATA) | metadata)
+
+
 def locate_model(name: str | Path, revision: str | None = None, trust_remote_code: bool = False) -> ModelRef:
     """A Hub id, a model folder, or a stage's folder."""
     place = anchor(name, Path.cwd())

@@ -47,8 +47,8 @@ class Needs:
 class StockLoss:
     """How the stock trainers compute the same loss."""
 
-    trl_trainer: str  # for causal models: the name before `Trainer` and `Config`
-    trl_rows: Callable[[Example], list[dict[str, Any]]]  # as that trainer's collator takes them
+    trl_trainer: str = ""  # for causal models: the name before `Trainer` and `Config`
+    trl_rows: Callable[[Example], list[dict[str, Any]]] = lambda _: []  # as that trainer's collator takes them
     trl_config: Mapping[str, Any] = field(default_factory=dict)
     trl_attributes: Callable[[Sequence[Example]], dict[str, Any]] = lambda _: {}  # of the trainer, for a micro-batch
     compute_loss_func: Callable[..., Tensor] | None = None  # for the `Trainer` of other models

@@ -32,6 +32,7 @@ def write_card(folder: Path, lineage: dict[str, Any]) -> None:
     recipe, model = lineage["recipe"], ModelRef(str(folder))
     *_, name = stages = recipe["stages"]
     result, task = lineage["results"][name], _TASKS.get(model.metadata.get("head", ""))
+    task = "summarization" if "summarization" in model.metadata.get("scoring", ()) else task
     adapter = model.read(ADAPTER_CONFIG)
     sources = list(dict.fromkeys(source for stage in stages.values() for source in _sources(stage)))
     datasets = list(filter(_on_hub, sources))
@@ -195,10 +196,16 @@ def _usage(model: ModelRef, task: str | None) -> str:
             'inputs = tokenizer.apply_chat_template(messages, return_tensors="pt")',
             "print(model(**inputs.to(model.device)).logits.item())",
         ]
-    elif task == "translation":
+    elif task in ("translation", "summarization"):
         lines += [
             f'output = model.generate(**tokenizer({text}, return_tensors="pt").to(model.device), max_new_tokens=40)',
             "print(tokenizer.decode(output[0], skip_special_tokens=True))",
+        ]
+    elif thresholds := model.metadata.get("calibration", {}).get("thresholds"):
+        lines += [
+            f"thresholds = {[round(value, 4) for value in thresholds.values()]}  # chosen on the validation rows",
+            f'scores = transformers.pipeline("{task}", model=model, tokenizer=tokenizer)({text}, top_k=None)',
+            'print([each for each in scores if each["score"] >= thresholds[model.config.label2id[each["label"]]]])',
         ]
     else:
         text = 'f"This is a {tokenizer.mask_token} day."' if task == "fill-mask" else text

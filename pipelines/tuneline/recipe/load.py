@@ -13,6 +13,7 @@ from tuneline.recipe.bundled import bundled
 from tuneline.recipe.rewards import IN_FILE, register
 from tuneline.recipe.schema import KINDS, Recipe
 from tuneline.recipe.sections import as_list
+from tuneline.recipe.tables import with_stored_tables
 from tuneline.recipe.trained import TEMPLATE_KEYWORDS
 
 # The keys that may lead to a path.
@@ -25,6 +26,8 @@ _FILE_NAME = re.compile(r".*\.(csv|tsv|jsonl?|ndjson|te?xt|parquet|gz|xlsx?|md|c
 def load_recipe(recipe: str | Path | dict[str, Any], overrides: Sequence[str] = ()) -> Recipe:
     """Read the recipe at a path, or the bundled one of that name. A dict's paths start at the working directory."""
     if isinstance(recipe, dict):
+        if isinstance(stages := recipe.get("stages"), dict):
+            recipe = recipe | {"stages": {name: _with_stored_data(stage) for name, stage in stages.items()}}
         return build_recipe({"name": "recipe"} | recipe, Path.cwd(), overrides)
     path = Path(recipe)
     if not path.is_file():
@@ -35,6 +38,10 @@ def load_recipe(recipe: str | Path | dict[str, Any], overrides: Sequence[str] = 
     document = {"name": re.sub(r"^\W|[^\w.-]", "_", path.stem)} | documents.read(path)
     with blame(str(recipe)):
         return build_recipe(document, path.parent, overrides)
+
+
+def _with_stored_data(stage: Any) -> Any:
+    return stage | {"data": with_stored_tables(stage["data"])} if isinstance(stage, dict) and "data" in stage else stage
 
 
 def build_recipe(document: dict[str, Any], folder: Path, overrides: Sequence[str] = ()) -> Recipe:
@@ -79,7 +86,7 @@ def map_places(value: Any, change: Callable[[str], str]) -> Any:
         return {key: _map_field(key, item, change) for key, item in value.items()}
     if isinstance(value, list):
         return [map_places(item, change) for item in value]
-    return change(str(value)) if isinstance(value, str | Path) and value else value
+    return change(str(value)) if isinstance(value, str | Path) and value != "" else value
 
 
 def places_in(value: Any) -> list[str]:

@@ -60,6 +60,7 @@ _TRAINED: dict[str, Any] = {
     "engine": "auto",
 }
 _SUPERVISED = _TRAINED | {"segment_words": None, "unify_tone_marks": False}
+_PREDICTING = _SUPERVISED | {"metrics": []}
 _TEMPLATED = _TRAINED | {"chat_template": "none", "chat_template_kwargs": {}, "learn_template_tokens": False}
 _TEMPLATED |= {"chat_template_date": None}
 _CHAT = _TEMPLATED | {"metrics": []}
@@ -70,9 +71,11 @@ _DPO |= {"label_smoothing": 0.0, "simpo_gamma": 0.5, "discopop_tau": 0.05}
 _KINDS: dict[str, dict[str, Any]] = {
     "tokenizer": {"algorithm": "bpe", "vocab_size": 16_000, "lowercase": False, "special_tokens": True},
     "mlm": _SUPERVISED | {"mlm_probability": 0.15},
-    "classification": _SUPERVISED | {"class_weights": None},
-    "tagging": _SUPERVISED,
-    "translation": _SUPERVISED | {"prefix": None, "source_language": None, "target_language": None},
+    "classification": _PREDICTING | {"class_weights": None, "problem_type": "single_label_classification"},
+    "regression": _PREDICTING,
+    "tagging": _PREDICTING,
+    "summarization": _PREDICTING | {"prefix": None, "max_target_length": 128},
+    "translation": _PREDICTING | {"prefix": None, "source_language": None, "target_language": None},
     "clm": _TRAINED,
     "sft": _CHAT,
     "dpo": _CHAT | _DPO,
@@ -89,7 +92,7 @@ def with_implied_keys(stage: Any) -> Any:
     """A stored stage with every key that it left out. What is not a stage is left for the schema to refuse."""
     if not isinstance(stage, dict):
         return stage
-    filled = _KINDS.get(str(stage.get("kind")), {}) | stage
+    filled = _KINDS.get(str(stage.get("kind")), _TRAINED) | stage
     for name, implied in (("train", _TRAIN), ("lora", _LORA)):
         if isinstance(filled.get(name), dict):
             filled[name] = implied | filled[name]

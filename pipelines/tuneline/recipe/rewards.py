@@ -65,6 +65,17 @@ _OneReward = Annotated[
 Rewards = Annotated[list[_OneReward], BeforeValidator(as_list, json_schema_input_type=_OneReward | list[_OneReward])]
 
 
+def _is_function(name: str) -> str:
+    if not IN_FILE.fullmatch(name) and not FROM_PYTHON.fullmatch(name):
+        raise ValueError(f"'{name}' is not FILE.py:FUNCTION")
+    return name
+
+
+Functions = Annotated[
+    list[Annotated[str, AfterValidator(_is_function)]], BeforeValidator(as_list, json_schema_input_type=str | list[str])
+]
+
+
 def register(function: Any) -> str:
     """The name that stands for a function. It changes with the function's file and with the values that it holds."""
     contents = [Hasher.hash(function)]  # which knows a function that can be imported only by its name

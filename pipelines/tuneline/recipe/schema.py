@@ -7,11 +7,15 @@ from pydantic import (
     BeforeValidator,
     Field,
     PositiveFloat,
+    SerializeAsAny,
+    WrapValidator,
     model_validator,
 )
 
 from tuneline.errors import unknown
 from tuneline.recipe.alignment import Distill, Dpo, Grpo, Kto, Reward
+from tuneline.recipe.plugins import plugin_kinds, plugin_stage
+from tuneline.recipe.rewards import Functions
 from tuneline.recipe.sections import Affects, FromScratch, Section, Seed, as_list
 from tuneline.recipe.trained import STAGE_PREFIX, Chat, Precision, Sources, Trained
 
@@ -43,6 +47,13 @@ class Supervised(Trained):
     """Write Vietnamese `hòa` as `hoà`, the spelling that PhoBERT knows. Default: on for PhoBERT."""
 
 
+class Predicting(Supervised):
+    """A stage whose model gives an answer for each text."""
+
+    metrics: Annotated[Functions, Affects.TRAINING] = []
+    """Your own, as FILE.py:FUNCTION. Each takes the true answers and the predicted ones, and gives a number."""
+
+
 class Mlm(Supervised):
     """Masked language modelling."""
 
@@ -51,10 +62,12 @@ class Mlm(Supervised):
     """The share of tokens to predict."""
 
 
-class Classification(Supervised):
-    """One label for a text or a pair of texts."""
+class Classification(Predicting):
+    """One label, or any number of them, for a text or a pair of texts."""
 
     kind: Literal["classification"]
+    problem_type: Literal["auto", "single_label_classification", "multi_label_classification"] = "auto"
+    """`auto` is multi-label where rows have lists of labels, or cells such as `billing;bug`."""
     class_weights: Annotated[ClassWeights | None, Affects.TRAINING] = Field("auto", union_mode="left_to_right")
     """`balanced`, label: weight, or null for none. `auto` weighs the classes only if their sizes are far apart."""
 
@@ -65,13 +78,25 @@ class Classification(Supervised):
         return self
 
 
-class Tagging(Supervised):
+class Regression(Predicting):
+    """A number for a text or a pair of texts."""
+
+    kind: Literal["regression"]
+
+    @model_validator(mode="after")
+    def _nothing_ignored(self) -> Self:
+        if self.train.label_smoothing_factor:
+            raise ValueError("regression would ignore `train.label_smoothing_factor`")
+        return self
+
+
+class Tagging(Predicting):
     """One label for each word."""
 
     kind: Literal["tagging"]
 
 
-class Translation(Supervised):
+class Translation(Predicting):
     """A target text for a source text."""
 
     kind: Literal["translation"]
@@ -81,6 +106,16 @@ class Translation(Supervised):
     """For NLLB, mBART and M2M100: the tokenizer's code for it, such as `eng_Latn`, `en_XX` or `en`."""
     target_language: str | None = None
     """Likewise. Both are saved with the model."""
+
+
+class Summarization(Predicting):
+    """A summary of a document, whose tokens `max_length` limits."""
+
+    kind: Literal["summarization"]
+    prefix: str | None = None
+    """Words to put before each document. Default: `summarize: ` for T5. Saved with the model."""
+    max_target_length: Annotated[int, Field(ge=2)] = 128
+    """The most tokens in a summary. Saved with the model."""
 
 
 class Tokenizer(Section):
@@ -106,16 +141,19 @@ class Merge(Section):
     """The dtype to save in. Default: the base model's, or fp32 if that would change the held-out loss by over 0.01."""
 
 
-Stage = (
-    Tokenizer | Mlm | Classification | Tagging | Translation | Clm | Sft | Dpo | Kto | Reward | Grpo | Distill | Merge
-)
+_Supervised = Mlm | Classification | Regression | Tagging | Translation | Summarization
+Stage = Tokenizer | _Supervised | Clm | Sft | Dpo | Kto | Reward | Grpo | Distill | Merge
 KINDS = tuple(get_args(stage.model_fields["kind"].annotation)[0] for stage in get_args(Stage))
 
 
-def _known_kind(stage: Any) -> Any:
-    if isinstance(stage, dict) and stage.get("kind") not in KINDS:
-        raise ValueError(unknown("kind", stage["kind"], KINDS) if "kind" in stage else "`kind` is missing")
-    return stage
+def _of_its_kind(stage: Any, as_our_own: Any) -> Any:
+    if not isinstance(stage, dict) or stage.get("kind") in KINDS:
+        return as_our_own(stage)
+    if "kind" not in stage:
+        raise ValueError("`kind` is missing")
+    if str(stage["kind"]) not in plugin_kinds():
+        raise ValueError(unknown("kind", stage["kind"], [*KINDS, *plugin_kinds()]))
+    return plugin_stage(stage["kind"]).settings.model_validate(stage)
 
 
 def starts_from(stage: Stage | Trained) -> str | None:
@@ -149,7 +187,9 @@ class Recipe(Section):
     ] = []
     """ISO 639 codes, for the model cards."""
     seed: Seed = 42
-    stages: dict[str, Annotated[Stage, Field(discriminator="kind"), BeforeValidator(_known_kind)]] = Field(min_length=1)
+    stages: dict[str, Annotated[Stage, Field(discriminator="kind"), WrapValidator(_of_its_kind), SerializeAsAny()]] = (
+        Field(min_length=1)
+    )
 
     @classmethod
     def json_schema_for_editors(cls) -> dict[str, Any]:

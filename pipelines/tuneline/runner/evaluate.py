@@ -12,11 +12,13 @@ from tuneline.data.sources.refs import DataRefs
 from tuneline.data.sources.splits import TRAINED_ROWS
 from tuneline.errors import UserError
 from tuneline.evaluation.intervals import Scores
+from tuneline.inference.loaded import unload
 from tuneline.models.helpers import Helpers
 from tuneline.models.locate import ModelRef, locate_model
 from tuneline.models.templates import TemplateRef
-from tuneline.recipe.load import anchor, build_recipe, map_places
+from tuneline.recipe.load import build_recipe, map_places
 from tuneline.recipe.released import with_implied_keys
+from tuneline.recipe.tables import with_stored_tables
 from tuneline.recipe.trained import STAGE_PREFIX, Trained
 lazy from tuneline.models.load import load_for_inference
 
@@ -32,7 +34,7 @@ class Evaluation(dict[str, float]):
 def evaluate(
     model: str | Path,
     kind: str,
-    data: str | Path,
+    data: Any,
     overrides: Sequence[str] = (),
     reference: str | Path | None = None,
     trust_remote_code: bool = False,
@@ -43,13 +45,13 @@ def evaluate(
 
     `overrides` are a stage's settings as `KEY=VALUE`, such as `data.eval_limit=500`. For `dpo` and `kto`, `reference`
     is the model to compare with: by default the one that `model` was trained from. Rows that it was trained on are left
-    out, unless `include_trained`. `metrics` are rewards for a chat model's greedy replies, and can be functions.
+    out, unless `include_trained`. `data` can be a table, and `metrics` can be functions.
     """
     if kind in ("tokenizer", "merge"):
         raise UserError(f"a {kind} stage has no metrics")
     model_ref = locate_model(model, trust_remote_code=trust_remote_code)
     remembered = model_ref.metadata.get("scoring", {})
-    settings = {"kind": kind, "model": model_ref.name, "data": anchor(data, Path.cwd())}
+    settings = {"kind": kind, "model": model_ref.name, "data": with_stored_tables(data)}
     if kind in remembered:  # which for a model of 0.2.0 lacks the later keys
         settings |= {key: value for key, value in with_implied_keys(settings).items() if key == "chat_template"}
         settings |= remembered[kind]
@@ -67,6 +69,8 @@ def evaluate(
     job = replace(job, helpers=Helpers.of(spec, {}, trust_remote_code))
     trained_rows = None if include_trained else model_ref.local_file(TRAINED_ROWS)
     stage: Any = stages.create(replace(job, template=TemplateRef.of(spec), trained_rows=trained_rows))
+
+    unload()
 
     def scorer(of: ModelRef) -> Any:
         loaded = load_for_inference(of, stage.head, stage.precision, spec.quantization)

@@ -7,13 +7,16 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from html import escape
 from pathlib import Path
 from typing import Any
 
 from tuneline import stages, storage
 from tuneline.console import say, warn
 from tuneline.devices import processes
-from tuneline.errors import UserError, blame, releasing_frames
+from tuneline.errors import UserError, blame, releasing_frames, unknown
+from tuneline.evaluation.verdicts import results_table
+from tuneline.inference.loaded import unload
 from tuneline.models.helpers import Helpers
 from tuneline.models.locate import ModelRef
 from tuneline.recipe.load import load_recipe
@@ -23,14 +26,14 @@ from tuneline.runner.folder import StageFolder, sole_use
 from tuneline.runner.plan import check, run_folder
 from tuneline.runner.resolve import StagePlan, plan_stage, resolve_stages
 from tuneline.runner.summary import keep_earlier_summary, require_no_foreign_files, write_progress, write_summary
-from tuneline.runner.watching import LiveReport, Trackers, check_trackers
+from tuneline.runner.watching import Callback, Callbacks, LiveReport, Trackers, check_trackers
 lazy from tuneline.devices.device import current_device
 lazy from tuneline.publish.card import write_card
 
 _NO_ROWS = {"rows": 0, "kept": 0, "dropped": {}, "truncated": 0, "truncated_tokens": 0, "unused": []}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Run:
     """`metrics` holds each stage's metrics.json. After a smoke run the folder no longer exists."""
 
@@ -38,7 +41,21 @@ class Run:
     metrics: dict[str, dict[str, Any]]
 
     def model(self, stage: str) -> Path:
+        if stage not in self.metrics:
+            raise UserError(unknown("stage", stage, self.metrics))
         return StageFolder(self.folder / stage).model
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.folder)!r}, stages: {', '.join(self.metrics)})"
+
+    def _repr_html_(self) -> str:
+        """For a notebook: the table that the command prints."""
+        header, *rows = results_table(self.metrics) or [[]]
+        lines = [("th", header), *(("td", row) for row in rows)]
+        table = "".join(f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in row)}</tr>" for tag, row in lines)
+        notes = [f"{name}: {line}" for name, stage in self.metrics.items() for line in stage.get("findings", ())]
+        notes.append(f"Report: {self.folder / 'report.html'}")
+        return f"<table>{table}</table>" + "".join(f"<p>{escape(note)}</p>" for note in notes)
 
 
 def run(
@@ -48,26 +65,32 @@ def run(
     smoke: bool = False,
     trust_remote_code: bool = False,
     report_to: str | Sequence[str] = (),
+    callbacks: Sequence[Callback] = (),
 ) -> Run:
     """Run a recipe, given as a file, a bundled name or a dict, into `out` (default: runs/NAME).
 
     `overrides` are `STAGE.KEY=VALUE` strings. `smoke` tries a few steps of each stage and keeps nothing.
-    `report_to` names trackers, such as `tensorboard`.
+    `report_to` names trackers, such as `tensorboard`. Each of `callbacks` gets every event, with its `stage`.
     """
     check_trackers(trackers := [report_to] if isinstance(report_to, str) else report_to)
     loaded = load_recipe(recipe, overrides)
     if not smoke:
-        return run_recipe(loaded, run_folder(loaded, out), trust_remote_code, trackers=trackers)
+        return run_recipe(loaded, run_folder(loaded, out), trust_remote_code, trackers=trackers, callbacks=callbacks)
     scratch = processes.once(lambda: Path(tempfile.mkdtemp(prefix="smoke-", dir=storage.cache_folder())))
     try:
-        return run_recipe(loaded, scratch, trust_remote_code, smoke=True)
+        return run_recipe(loaded, scratch, trust_remote_code, smoke=True, callbacks=callbacks)
     finally:
         if processes.rank() == 0:
             shutil.rmtree(scratch, ignore_errors=True)
 
 
 def run_recipe(
-    recipe: Recipe, folder: Path, trust_remote_code: bool, smoke: bool = False, trackers: Sequence[str] = ()
+    recipe: Recipe,
+    folder: Path,
+    trust_remote_code: bool,
+    smoke: bool = False,
+    trackers: Sequence[str] = (),
+    callbacks: Sequence[Callback] = (),
 ) -> Run:
     with sole_use(folder):
         processes.once(lambda: require_no_foreign_files(folder))
@@ -82,7 +105,7 @@ def run_recipe(
                 if stages_needed(plan.job.spec):
                     plan = processes.once(partial(_with_earlier_results, plan, folder))
                 done[name] = plan
-                releasing_frames(partial(_carry_out, plan, recipe, done, folder, trackers))
+                releasing_frames(partial(_carry_out, plan, recipe, done, folder, trackers, callbacks))
                 _answer_new_prompts(plan, StageFolder(folder / name))
             if plan.action != "reuse" or len(done) == len(plans):
                 processes.once(partial(write_summary, recipe, done, folder))
@@ -99,7 +122,12 @@ def _with_earlier_results(plan: StagePlan, folder: Path) -> StagePlan:
 
 
 def _carry_out(
-    plan: StagePlan, recipe: Recipe, done: dict[str, StagePlan], run_folder: Path, trackers: Sequence[str]
+    plan: StagePlan,
+    recipe: Recipe,
+    done: dict[str, StagePlan],
+    run_folder: Path,
+    trackers: Sequence[str],
+    callbacks: Sequence[Callback],
 ) -> None:
     folder = StageFolder(run_folder / plan.name)
     verb = {"reuse": "reused", "resume": "resuming", "run": "running"}[plan.action]
@@ -108,6 +136,7 @@ def _carry_out(
     if plan.action == "reuse":
         return
     started = time.monotonic()
+    unload()
     current_device().release_memory()  # of a run that was interrupted in this process
     current_device().reset_peak_memory()
     # A stage keeps the batch that it began with, on however many devices it goes on.
@@ -115,14 +144,17 @@ def _carry_out(
     finished = {name: other for name, other in done.items() if other is not plan}
     report = LiveReport(plan.name, partial(write_progress, recipe, finished, run_folder))
     with closing(Trackers(trackers if processes.rank() == 0 else (), recipe.name, folder.path, job.spec)) as tracking:
+        called = Callbacks(plan.name, callbacks if processes.rank() == 0 else ())
 
         def hear(event: dict[str, Any]) -> None:
             report.hear(event)
             tracking.hear(event)
+            called.hear(event)
 
         results = stages.create(job).run(replace(folder.while_running, listener=hear))
         if results.get("after"):
-            tracking.hear({"event": "test", "step": results.get("steps", 0)} | results["after"])
+            for listener in (tracking, called):
+                listener.hear({"event": "test", "step": results.get("steps", 0)} | results["after"])
     current_device().release_memory()
     metrics = {
         "format": storage.FORMAT,

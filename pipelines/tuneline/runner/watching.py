@@ -1,7 +1,8 @@
-"""Who hears of a running stage's events: the report, and the trackers that `--report-to` names."""
+"""Who hears of a running stage's events: the report, the trackers that `--report-to` names, and callbacks."""
 
 import time
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from tuneline.console import warn
 from tuneline.errors import UserError, first_line, unknown
 from tuneline.recipe.sweep import flattened
 
+Callback = Callable[[dict[str, Any]], Any]
 TRACKERS = ("tensorboard", "wandb", "mlflow", "trackio")
 _SECONDS_BETWEEN_REPORTS = 30
 _PREFIXES = {"log": "train", "validation": "validation", "test": "test"}
@@ -70,6 +72,21 @@ class Trackers:
             except Exception as error:  # each library has errors of its own, for a lost connection among others
                 warn(f"{name} failed, and gets no more of this stage: {first_line(error)}")
                 self.names.remove(name)
+
+
+class Callbacks:
+    """One that fails costs only itself."""
+
+    def __init__(self, stage: str, callbacks: Sequence[Callback]) -> None:
+        self.stage, self.callbacks = stage, list(callbacks)
+
+    def hear(self, event: dict[str, Any]) -> None:
+        for callback in list(self.callbacks):
+            try:
+                callback(deepcopy({"stage": self.stage} | {key: event[key] for key in event if key != "earlier"}))
+            except Exception as error:
+                warn(f"a callback failed, and gets no more of this stage: {type(error).__name__}: {first_line(error)}")
+                self.callbacks.remove(callback)
 
 
 class LiveReport:

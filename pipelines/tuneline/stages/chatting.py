@@ -27,7 +27,7 @@ from tuneline.recipe.sections import as_list
 from tuneline.stages import vocabulary
 from tuneline.stages.rewarding import Rewarder
 from tuneline.stages.templated import TemplatedStage
-from tuneline.stages.user_rewards import Sample
+from tuneline.stages.user_functions import Sample
 
 _PROMPTS, _REPLY_TOKENS, SMOKE_TOKENS = 32, 128, 8
 _OWN_METRICS = {"loss", "perplexity", "reward", "stop_rate", "preference_accuracy", "likelihood_accuracy"}

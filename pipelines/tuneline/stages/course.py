@@ -18,7 +18,7 @@ from tuneline.engine.training.validation import Point, Validation
 from tuneline.errors import first_line
 from tuneline.evaluation.findings import findings
 from tuneline.evaluation.intervals import Scores, before_and_after
-from tuneline.models.locate import find_damage
+from tuneline.models.locate import add_metadata, find_damage
 from tuneline.models.rehearsal import rehearse_saving
 from tuneline.stages.base import Paths
 from tuneline.stages.earlier import earlier_scores
@@ -42,8 +42,10 @@ def run_course(stage: TrainedStage, paths: Paths) -> dict[str, Any]:
     require_same_logits(model, Layout.of(model, stage.head), probe, trained["logits"], paths.model, stage.precision)
     engine = "auto" if trained["report"]["engine"] == "packed" else "stock"
     scorer, before = Scorer.checked(model, stage.head, stage.precision, engine), Scores(**trained["before"])
+    if calibration := stage.calibrate(scorer):
+        processes.once(lambda: add_metadata(paths.model, calibration=calibration))
     after = stage.score(scorer, before)
-    report = trained["report"] | before_and_after(before, after)
+    report = trained["report"] | ({"calibration": calibration} if calibration else {}) | before_and_after(before, after)
     report |= {
         "data": counts,
         "warnings": stage.warnings(),
@@ -88,7 +90,7 @@ def train(stage: TrainedStage, paths: Paths, work: Checkpoints, rival: list[Poin
     result = stage.training(
         scorer, own, paths.events, validation=validation, listener=paths.listener, shared=work
     ).run()
-    processes.once(lambda: save(result.weights))
+    processes.once(lambda: save(stage.weights_to_save(model, result.weights)))
     return {
         "before": before,
         "earlier": earlier,

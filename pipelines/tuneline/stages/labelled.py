@@ -1,4 +1,4 @@
-"""What classification and tagging share: one numbering of the labels, saved with the model."""
+"""Stages that put a new head on a model; and one numbering of its labels, saved with the model."""
 
 from abc import abstractmethod
 from copy import copy
@@ -20,6 +20,7 @@ from tuneline.evaluation.baselines import unigram_log_probs
 from tuneline.evaluation.intervals import Scores
 from tuneline.models.describe import head_of, model_labels
 from tuneline.stages.base import Job
+from tuneline.stages.predicting import PredictingStage
 from tuneline.stages.trained import TrainedStage
 
 _ROWS_GUESSED = 250
@@ -38,6 +39,14 @@ class NewHead(TrainedStage):
         start = self.factory.model_ref
         return not (start and head_of(start) == self.head and self.labels == model_labels(self.config))
 
+    def test_digest(self) -> str:
+        """Of the rows, since these metrics do not depend on the tokenizer."""
+        return storage.digest(self.test_rows())
+
+    def logits(self, scorer: Scorer, examples: Examples) -> np.ndarray:
+        """[examples, labels], for a head that reads whole texts."""
+        return np.concatenate(scorer.outputs(examples, lambda logits, _: logits))
+
     def score_start(self, scorer: Scorer) -> Scores:
         """A head that has just been drawn can only guess, and a sample of the rows shows that as well as all do."""
         stage = copy(self)
@@ -47,7 +56,7 @@ class NewHead(TrainedStage):
         return stage.score(scorer, None)
 
 
-class LabelledStage(NewHead):
+class LabelledStage(NewHead, PredictingStage):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         facts, known = self.rows.facts, model_labels(self.config)
@@ -62,9 +71,9 @@ class LabelledStage(NewHead):
     def label_ids(self) -> dict[str, int]:
         return match_labels(self.rows.facts["labels"], self.rows.facts["class_names"], self.labels)
 
-    def test_digest(self) -> str:
-        """Of the rows, since these metrics do not depend on the tokenizer."""
-        return storage.digest(self.test_rows())
+
+class OneLabelStage(LabelledStage):
+    """Each text or word has exactly one of the labels."""
 
     def judge(self, scorer: Scorer, examples: Examples) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """For each example, the true labels' log-probabilities and the predicted labels."""

@@ -64,7 +64,7 @@ class Reward(TemplatedStage, NewHead):
         return BradleyTerry(self.spec.center_rewards_coefficient or 0.0)
 
     def measure(self, scorer: Scorer, examples: Examples, start: Scores | None) -> Scores:
-        rewards = torch.tensor(np.stack(scorer.outputs(examples, lambda logits, _: logits[:, 0])))
+        rewards = torch.tensor(self.logits(scorer, examples).reshape(-1, 2))
         pairs = self.objective().by_pair(rewards, torch.tensor([each.extras[MARGIN][0] for each in examples]))
         return means(loss=pairs["loss"], accuracy=pairs["accuracy"]) | Scores(
             details={"margins": pairs["margin"].tolist()}

@@ -17,7 +17,7 @@ from tuneline.inference.reward_models import RewardModel, output_for
 from tuneline.objectives.rewards import REWARDS, tool_call
 from tuneline.recipe.rewards import ModelReward, RegexReward, RewardSpec, is_users_code, names_of
 from tuneline.stages.templated import TemplatedStage
-from tuneline.stages.user_rewards import Sample, call_function, load_function
+from tuneline.stages.user_functions import Sample, call_function, load_function
 
 
 class Rewarder:

@@ -11,10 +11,10 @@ from tuneline.engine.scorer import Scorer
 from tuneline.evaluation.entities import are_bio, entity_f1
 from tuneline.evaluation.intervals import Scores, means
 from tuneline.evaluation.tokens import by_row, token_accuracy, token_loss
-from tuneline.stages.labelled import LabelledStage
+from tuneline.stages.labelled import OneLabelStage
 
 
-class Tagging(LabelledStage):
+class Tagging(OneLabelStage):
     head = "token"
     formats = TAGGED_WORDS
 
@@ -26,7 +26,10 @@ class Tagging(LabelledStage):
         return ["entity_f1"] * are_bio(self.labels) + ["accuracy", "sequence_accuracy", "loss"]
 
     def score(self, scorer: Scorer, before: Scores | None) -> Scores:
-        return self.measure(scorer, self.test_examples, None)
+        examples = self.test_examples
+        log_probs, predicted = self.judge(scorer, examples)
+        tags = (self._tags(examples.rows, each) for each in ([example.target_ids for example in examples], predicted))
+        return self.with_own_metrics(self.scores_of(examples, log_probs, predicted), *tags)
 
     def scores_of(self, examples: Examples, log_probs: list[np.ndarray], predicted: list[np.ndarray]) -> Scores:
         rows, true = examples.rows, [example.target_ids for example in examples]

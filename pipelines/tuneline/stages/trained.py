@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
+from inspect import getfile
 from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
+from tuneline import storage
 from tuneline.data.encoding import text
 from tuneline.data.encoding.store import Encoded, Examples, encode_rows
 from tuneline.data.example import Example
@@ -35,6 +37,7 @@ from tuneline.models.locate import ModelRef, write_metadata
 from tuneline.models.tokens import NewTokens
 from tuneline.objectives.base import Objective
 from tuneline.objectives.cross_entropy import CrossEntropy
+from tuneline.recipe.schema import KINDS
 from tuneline.recipe.sections import Affects, FromScratch
 from tuneline.recipe.trained import Trained
 from tuneline.stages import vocabulary
@@ -140,6 +143,10 @@ class TrainedStage(Stage):
     def adapt(self, model: Any) -> None:
         """Set what the model's configuration must say about this task."""
 
+    def calibrate(self, scorer: Scorer) -> dict[str, Any]:
+        """Fit what the trained model's answers need to the validation rows. It is saved with the model."""
+        return {}
+
     def encoding_key(self) -> Any:
         """What `encode` depends on, besides the settings and the tokenizer."""
 
@@ -161,11 +168,14 @@ class TrainedStage(Stage):
 
     @cached_property
     def rows(self) -> Rows:
-        splits = ("eval",) if self.job.scoring_only else SPLITS
-        job = self.job
-        return processes.once(
-            lambda: load_rows(self.spec.kind, self.row_formats(), job.sources, job.seed, splits, job.trained_rows)
-        )
+        return self.rows_of(self.job, self.row_formats())
+
+    @classmethod
+    def rows_of(cls, job: Job, formats: Sequence[RowFormat]) -> Rows:
+        """The examples' cache follows this one's, whose name has the stage's own code: another package's too."""
+        splits = ("eval",) if job.scoring_only else SPLITS
+        name = job.spec.kind if job.spec.kind in KINDS else storage.digest_file(Path(getfile(cls)))
+        return processes.once(lambda: load_rows(name, formats, job.sources, job.seed, splits, job.trained_rows))
 
     @cached_property
     def train_examples(self) -> Examples:
@@ -303,6 +313,10 @@ class TrainedStage(Stage):
             if not is_out_of_memory(error):
                 raise
             raise UserError(f"the model does not fit in memory. What would help: {remedies(self.spec)}.") from error
+
+    def weights_to_save(self, model: Any, weights: dict[str, Any]) -> dict[str, Any]:
+        """With which a plain model gives what the trained one does."""
+        return weights
 
     def write_model(self, model: Any, folder: Path, weights: dict[str, Any]) -> ModelRef:
         def write() -> None:

@@ -97,7 +97,9 @@ def encode_sources(texts: Sequence[str], tokenizer: Any, max_length: int) -> lis
     return encode_texts([{"text": prefix + text} for text in texts], tokenizer, max_length)
 
 
-def encode_translations(rows: list[Row], tokenizer: Any, max_length: int, own_start: bool) -> list[Encoded]:
+def encode_translations(
+    rows: list[Row], tokenizer: Any, max_length: int, target_length: int, own_start: bool
+) -> list[Encoded]:
     """`own_start`: the decoder starts from the tokenizer's BOS, which the target then need not repeat."""
     if tokenizer.eos_token_id is None and tokenizer.sep_token_id is None:
         raise UserError("the tokenizer has no end-of-text token, so a translation could never stop")
@@ -110,8 +112,8 @@ def encode_translations(rows: list[Row], tokenizer: Any, max_length: int, own_st
     encoded = []
     for source, target in zip(sources, targets, strict=True):
         target = target if target[-1:] == [end] else [*target, end]
-        example = Example.path(target[:max_length], 1, source_ids=source.examples[0].input_ids)
-        encoded.append(Encoded([example], source.lost_tokens + max(0, len(target) - max_length)))
+        example = Example.path(target[:target_length], 1, source_ids=source.examples[0].input_ids)
+        encoded.append(Encoded([example], source.lost_tokens + max(0, len(target) - target_length)))
     return encoded
 
 

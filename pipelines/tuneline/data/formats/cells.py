@@ -25,6 +25,12 @@ class Dropped(Exception):
     """A well-formed row that has nothing to teach. It is counted under this reason."""
 
 
+class ColumnKey(str):
+    """A column's canonical name, which remembers how it was `written`."""
+
+    written: str
+
+
 def column_key(name: str) -> str:
     """The canonical form of a column name: `Source Text` and `source-text` are both `source_text`."""
     return re.sub(r"[\s-]+", "_", normalize("NFC", name.strip().casefold()))
@@ -55,7 +61,7 @@ def spelling(value: Any) -> str:
 
 def label(value: Any, names: Sequence[str] | None) -> str:
     if isinstance(value, list):
-        raise UserError("the label is a list; a row takes one label")
+        raise UserError("a label is a list, where one name was expected")
     name = text(spelling(value), "label")
     if names and not isinstance(value, str) and re.fullmatch(r"-?\d+", name):
         if int(name) < 0:

@@ -7,6 +7,7 @@ from typing import Any
 
 from tuneline.data.formats import cells, messages
 from tuneline.data.formats.cells import Dropped, column_key
+from tuneline.data.formats.labels import labels_across
 from tuneline.data.formats.rows import Row, RowFormat
 from tuneline.errors import UserError, unknown
 from tuneline.recipe.sections import Columns, as_list
@@ -16,6 +17,9 @@ _OTHER_NAMES = {
     "text": ("sentence", "sentence1", "premise"),
     "text_pair": ("sentence2", "hypothesis"),
     "label": ("labels",),
+    "score": ("similarity_score", "target"),
+    "document": ("text", "article", "dialogue"),
+    "summary": ("highlights",),
     "tags": ("ner_tags",),
     "output": ("response",),
     "input": ("context",),
@@ -135,6 +139,8 @@ class Converter:
 
     def __call__(self, stored: Row) -> Row:
         given = {role: cell(stored, names) for role, names in self.columns.items()}
+        if len(names := self.columns.get("label", ())) > 1:
+            given["label"] = labels_across({name: cell(stored, [name]) for name in names})
         row = self.form.convert(given | {"class_names": self.class_names})
         if row.get("label") == "-1" and self._minus_one_is_missing():
             raise Dropped("empty label")

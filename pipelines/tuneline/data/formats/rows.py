@@ -4,9 +4,11 @@ CONVERSATIONS      {messages} or {prompt, completion} or {text}
 PREFERENCES        {prompt, chosen, rejected}; the prompt is a string or messages, a reply a string or a message
 RATED_REPLIES      the same, or {prompt, completion, label}, with a label of "true" or "false"
 PROMPTS            {prompt}, with a completion if the row has one
-LABELLED_TEXTS     {text, label}, with text_pair if there is one
+LABELLED_TEXTS     {text, label}, with text_pair if there is one; or with `labels`, if it has not just one
+SCORED_TEXTS       {text, score}, likewise
 TAGGED_WORDS       {tokens, tags}
 TRANSLATIONS       {source_text, target_text}
+SUMMARIES          the same
 ANY_TEXT           {text}
 
 The first four may also have tools, chat_template_kwargs, weight, and beside a string prompt, system.
@@ -20,11 +22,22 @@ from typing import Any, Literal
 from tuneline.data.formats import cells, conversations
 from tuneline.data.formats.cells import Dropped, text
 from tuneline.data.formats.conversations import CONTEXT_ROLES
+from tuneline.data.formats.labels import labels_in
 from tuneline.data.formats.messages import texts_of
 from tuneline.errors import UserError
 
 Row = dict[str, Any]
-_NOT_TEXTS = ("label", "tags", "tools", "chat_template_kwargs", "weight", "margin", "columns", "origin")
+_NOT_TEXTS: tuple[str, ...] = (
+    "label",
+    "tags",
+    "tools",
+    "chat_template_kwargs",
+    "weight",
+    "margin",
+    "columns",
+    "origin",
+)
+_NOT_TEXTS += ("labels", "score")
 
 
 @dataclass(frozen=True)
@@ -33,6 +46,7 @@ class RowFormat:
     convert: Callable[[Row], Row]
     may_have: tuple[str, ...] = ()
     keeps: Literal["nothing", "answer", "all"] = "nothing"  # of the row's cells, as they are, under `columns`
+    variant: str | None = ""  # whatever else `convert` depends on, for the cache
 
     @classmethod
     def of_texts(cls, *roles: str) -> RowFormat:
@@ -46,9 +60,31 @@ def for_rewards(formats: Sequence[RowFormat], every_column: bool) -> list[RowFor
     return [replace(form, may_have=(*form.may_have, "answer"), keeps=keeps) for form in formats]
 
 
-def _labelled(row: Row) -> Row:
-    pair = {"text_pair": text(row["text_pair"], "text")} if "text_pair" in row else {}
-    return {"text": text(row["text"], "text")} | pair | {"label": cells.label(row["label"], row.get("class_names"))}
+def _texts(row: Row) -> Row:
+    return {role: text(row[role], "text") for role in ("text", "text_pair") if role in row}
+
+
+def _labelled(separator: str | None, row: Row) -> Row:
+    texts, labels = _texts(row), labels_in(row["label"], row.get("class_names"), separator)
+    return texts | ({"label": labels[0]} if len(labels) == 1 else {"labels": labels})
+
+
+def labelled_texts(separator: str | None = "") -> tuple[RowFormat]:
+    """The `separator` is that of `labels_in`."""
+    return (RowFormat(("text", "label"), partial(_labelled, separator), ("text_pair",), variant=separator),)
+
+
+def _scored(role: str, row: Row) -> Row:
+    if cells.is_blank(row[role]):
+        raise Dropped("empty label")
+    try:
+        return _texts(row) | {"score": cells.number(row[role], "score")}
+    except UserError as error:
+        raise UserError(f"{error}. If these are classes, use `kind: classification`.") from None
+
+
+def _summarized(row: Row) -> Row:
+    return {"source_text": text(row["document"], "text"), "target_text": text(row["summary"], "text")}
 
 
 def _tagged(row: Row) -> Row:
@@ -118,7 +154,9 @@ PROMPTS = (
     RowFormat(("instruction",), conversations.prompt, ("input", "output", *CONTEXT_ROLES)),
     RowFormat(("chosen",), conversations.prompt, CONTEXT_ROLES),
 )
-LABELLED_TEXTS = (RowFormat(("text", "label"), _labelled, ("text_pair",)),)
+LABELLED_TEXTS = labelled_texts()
+SCORED_TEXTS = tuple(RowFormat(("text", role), partial(_scored, role), ("text_pair",)) for role in ("label", "score"))
 TAGGED_WORDS = (RowFormat(("tokens", "tags"), _tagged),)
 TRANSLATIONS = (RowFormat.of_texts("source_text", "target_text"),)
+SUMMARIES = (RowFormat(("document", "summary"), _summarized), *TRANSLATIONS)
 ANY_TEXT = (_TEXT, _WORDS, *map(_as_text, (*TRANSLATIONS, *_CHATS)))

@@ -15,7 +15,7 @@ from typing import Any
 lazy import pyarrow as pa
 lazy import pyarrow.parquet as pq
 
-from tuneline.data.formats.cells import column_key, without_nulls
+from tuneline.data.formats.cells import ColumnKey, column_key, without_nulls
 from tuneline.data.sources.conll import read_conll
 from tuneline.data.sources.delimited import MAX_ROW, Known, Record, read_table
 from tuneline.data.sources.sheets import read_sheet
@@ -155,8 +155,14 @@ def _keys(names: tuple[str, ...]) -> tuple[str, ...]:
     for name in names:
         if (key := column_key(name)) in seen:
             raise UserError(f"the columns {seen[key]!r} and {name!r} have the same name; rename or remove one")
-        seen[key] = name
+        remembering = ColumnKey(key)
+        seen[remembering] = remembering.written = name
     return tuple(seen)
+
+
+def canonical(row: dict[str, Any]) -> dict[str, Any]:
+    """The row under canonical column names."""
+    return dict(zip(_keys(tuple(row)), row.values(), strict=True))
 
 
 def _named(table: Iterator[Record]) -> Rows:
@@ -255,14 +261,13 @@ def _measure(value: Any, depth: int = 1) -> int:
 def _row(value: Any) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise UserError(f'a row must be a JSON object such as {{"text": "..."}}, not {json.dumps(value)[:40]}')
-    return dict(zip(_keys(tuple(value)), value.values(), strict=True))
+    return canonical(value)
 
 
 def arrow_rows(batch: Any) -> list[dict[str, Any]]:
     """A record batch's rows, without the nulls that stand for absent keys in its nested values."""
-    batch = batch.rename_columns(list(_keys(tuple(batch.schema.names))))
     nested = [field.name for field in batch.schema if "struct" in str(field.type)]
-    return [row | {name: without_nulls(row[name]) for name in nested} for row in batch.to_pylist()]
+    return [canonical(row | {name: without_nulls(row[name]) for name in nested}) for row in batch.to_pylist()]
 
 
 def _parquet(path: Path) -> Rows:

@@ -31,7 +31,7 @@ def prompt_hash(row: Row, turns: int | None = 1) -> int:
 
 
 def labels_of(row: Row) -> list[str]:
-    return [row["label"]] if "label" in row else row.get("tags", [])
+    return [row["label"]] if "label" in row else row.get("tags") or row.get("labels", [])
 
 
 @dataclass(frozen=True)

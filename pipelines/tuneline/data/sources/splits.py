@@ -78,7 +78,7 @@ def load_rows(
         np.save(folder / TRAINED_ROWS, np.array(writers["train"].hashes, np.int64))
         storage.write_json(folder / "facts.json", facts)
 
-    forms = [kind, *((form.needs, form.keeps) for form in formats)]
+    forms = [kind, *((form.needs, form.keeps, form.variant) for form in formats)]
     key = [storage.code_digest(), forms, seed, wanted, [source.identity() for source in sources]]
     folder = storage.cached("rows", [*key, trained and storage.digest_file(trained)], fill)
     facts = storage.read_json(folder / "facts.json")
@@ -117,6 +117,7 @@ class _Writer:
     unused: dict[str, None] = field(default_factory=dict)
     conversations: bool = False
     plain_prompts: bool = False
+    label_lists: bool = False
     hashes: list[int] = field(default_factory=list)
     trained: Collection[int] = ()  # hashes of rows to drop
     learnable: Collection[str] | None = None  # the labels that a row may have
@@ -141,12 +142,14 @@ class _Writer:
                 raise UserError(f"{where}: the label '{label}' differs only in case from '{first}' ({there})")
         self.prompts.append(prompt_hash(row))
         is_plain = isinstance(row.get("prompt"), str) and "system" not in row
+        self.label_lists |= "labels" in row
         self.plain_prompts |= is_plain
         self.conversations |= "messages" in row or ("prompt" in row and not is_plain)
 
     def facts(self) -> dict[str, Any]:
         counts = {"rows": len(self.prompts) + self.dropped.total(), "dropped": self.dropped, "labels": self.labels}
         forms = {"conversations": self.conversations, "plain_prompts": self.plain_prompts}
+        forms["label_lists"] = self.label_lists
         return counts | forms | {"unused": list(self.unused)}
 
 

@@ -1,22 +1,28 @@
-"""The user's own reward functions, called as TRL calls them."""
+"""The user's own functions: rewards, which are called as TRL calls them, and metrics, as scikit-learn does."""
 
 import asyncio
 import inspect
 import math
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from copy import deepcopy
 from functools import cache
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+from scipy import sparse
+
 from tuneline import storage
 from tuneline.data.formats.cells import column_key
 from tuneline.data.formats.rows import Row, prompt_of
 from tuneline.errors import UserError, unknown
+from tuneline.evaluation.intervals import Scores, bootstrap
 from tuneline.recipe.rewards import GIVEN_FUNCTIONS, IN_FILE
 from tuneline.stages.base import Job
 
@@ -84,6 +90,28 @@ def call_function(function: Callable[..., Any], samples: Sequence[Sample], extra
         if value is not None and not (hasattr(value, "__float__") and math.isfinite(value)):
             raise UserError(f"it returned {repr(value)[:40]} for {sample.place}; give a finite number, or None")
     return [math.nan if value is None else float(value) for value in values]
+
+
+def metric_scores(name: str, function: Callable[..., Any], true: Sequence[Any], predicted: Sequence[Any]) -> Scores:
+    """A resample that the function cannot score, as when it lacks a class, counts as the whole."""
+
+    def value(counts: np.ndarray) -> float:
+        rows = np.repeat(np.arange(len(true)), counts.astype(int)).tolist()
+        return float(function([true[at] for at in rows], [predicted[at] for at in rows]))
+
+    try:
+        if not math.isfinite(whole := value(np.ones(len(true)))):
+            raise ValueError(f"it gave {whole}")
+    except Exception as error:
+        raise UserError(f"the metric {name} failed with {_in_words(error)}") from error
+
+    def formula(counts: np.ndarray) -> dict[str, float]:
+        with suppress(Exception):
+            return {name: found if math.isfinite(found := value(counts)) else whole}
+        return {name: whole}
+
+    with warnings.catch_warnings(action="ignore"):
+        return bootstrap(sparse.eye_array(len(true), format="csr"), formula)
 
 
 def _call(function: Callable[..., Any], samples: Sequence[Sample], extras: dict[str, Any]) -> Any:

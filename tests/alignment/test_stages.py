@@ -17,7 +17,7 @@ QUESTIONS = [{"prompt": row["instruction"]} for row in sample("instructions", 24
 def test_grpo_raises_the_reward_and_reports_how(tmp_path, tiny):
     settings = {"rewards": [{"regex": "^ [a-z]"}], "max_completion_length": 2, "beta": 0.001}
     train = {"per_device_train_batch_size": 32, "eval_steps": 10, "lr_scheduler_type": "constant"}
-    data = both_sides(tmp_path, QUESTIONS) | {"validation_limit": 8}
+    data = both_sides(tmp_path, [{"prompt": f"Number {n}"} for n in range(80)]) | {"validation_limit": 8}
     run = tuneline.run(
         {"stages": {"rl": quick("grpo", tiny("gpt2"), data, 20, train=train, **settings)}}, tmp_path / "run"
     )

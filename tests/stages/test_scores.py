@@ -144,6 +144,14 @@ def test_the_labels_that_cells_hold(tmp_path, tiny, cells, settings, labels):
     )
 
 
+def test_scores_as_sheets_have_them(tmp_path, tiny):
+    cells = {"a": "1,200.5", "b": "1.200,5", "c": "1 200", "d": "4,5", "e": "1.200", "f": "n/a", "Total": "3607"}
+    data = both_sides(tmp_path, [{"text": text, "score": cell} for text, cell in cells.items()])
+    stage = make_stage(tmp_path, quick("regression", tiny("bert"), data))
+    assert [row["score"] for row in stage.test_rows()] == [1200.5, 1200.5, 1200, 4.5, 1.2]
+    assert stage.test_examples.counts["dropped"] == {"empty label": 1, "a sheet's total": 1}
+
+
 def test_a_column_for_each_label(tmp_path, tiny):
     (file := tmp_path / "rows.csv").write_text("text,Billing,Bug\none,1,0\ntwo,x,TRUE\nthree,0,0\nfour,,\n")
     data = {"source": str(file), "eval_source": str(file), "columns": {"label": ["Billing", "Bug"]}}
@@ -159,6 +167,7 @@ def test_a_column_for_each_label(tmp_path, tiny):
         ("classification", list(range(100, 130)), "use `kind: regression`"),
         ("classification", [[0, 1, 1], [1, 0, 0]], "a list of 0s and 1s"),
         ("regression", [1, "good"], r"line 2: a score must be a number, not 'good'.*`kind: classification`"),
+        ("regression", [1, "1,200"], "not '1,200'"),
         ("regression", [0, 1, 1], "use `kind: classification`"),
         ("regression", [3, 3], "every training row has the score 3"),
     ],

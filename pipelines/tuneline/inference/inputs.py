@@ -88,5 +88,5 @@ def _in_table(where: str, stored: Row, roles: Sequence[str], mapping: Columns, c
     written = {name: getattr(name, "written", name) for name in stored}
     whole = [names[0] for role, names in found.items() if role in (main, "text_pair") and len(names) == 1]
     return Input(
-        row, {written[name]: value for name, value in stored.items()}, [written.get(name, "") for name in whole]
+        row, {written[name]: plain(value) for name, value in stored.items()}, [written.get(name, "") for name in whole]
     )

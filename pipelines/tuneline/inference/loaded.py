@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tuneline import storage
+from tuneline.calls import one_at_a_time
 from tuneline.models.locate import ModelRef
 lazy from tuneline.devices.device import current_device
 
@@ -25,6 +26,7 @@ def kept[T](model_ref: ModelRef, use: tuple[Any, ...], load: Callable[[], tuple[
     return _KEPT[key][0]
 
 
+@one_at_a_time()
 def unload() -> None:
     """Free the memory of the models that `predict`, `embed`, `generate` and `chat` have kept."""
     _drop(list(_KEPT))

@@ -5,12 +5,15 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from pickle import PicklingError
 from typing import Annotated, Any
+from uuid import uuid4
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Tag, field_validator
 lazy from datasets.fingerprint import Hasher
 
 from tuneline import storage
+from tuneline.console import warn
 from tuneline.errors import unknown
 from tuneline.recipe.sections import Section, as_list
 
@@ -78,7 +81,11 @@ Functions = Annotated[
 
 def register(function: Any) -> str:
     """The name that stands for a function. It changes with the function's file and with the values that it holds."""
-    contents = [Hasher.hash(function)]  # which knows a function that can be imported only by its name
+    try:
+        contents = [Hasher.hash(function)]  # which knows a function that can be imported only by its name
+    except (TypeError, PicklingError) as error:
+        warn(f"a function holds something that cannot be hashed, so its stage will not be resumed or reused: {error}")
+        contents = [uuid4().hex]
     inner = getattr(function, "func", function)
     with suppress(TypeError, OSError):  # one from a notebook has no file
         module = inspect.getmodule(inner)

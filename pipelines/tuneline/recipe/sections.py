@@ -209,7 +209,7 @@ class Train(Section):
     load_best_model_at_end: bool = True
     """Keep an earlier step if it was better than the last beyond noise."""
     metric_for_best_model: str | None = None
-    """Default: `macro_f1` for a classifier, `entity_f1` or `accuracy` for a tagger, else `loss`."""
+    """Default: `macro_f1` for a classifier, `entity_f1` or `accuracy` for a tagger, GRPO's `reward`, else `loss`."""
     early_stopping_patience: PositiveInt | None = None
     """Stop after so many validations with no new best."""
     ddp_find_unused_parameters: Annotated[bool | None, Affects.NOTHING] = None

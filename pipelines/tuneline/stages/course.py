@@ -42,7 +42,7 @@ def run_course(stage: TrainedStage, paths: Paths) -> dict[str, Any]:
     require_same_logits(model, Layout.of(model, stage.head), probe, trained["logits"], paths.model, stage.precision)
     engine = "auto" if trained["report"]["engine"] == "packed" else "stock"
     scorer, before = Scorer.checked(model, stage.head, stage.precision, engine), Scores(**trained["before"])
-    if calibration := stage.calibrate(scorer):
+    if calibration := {} if stage.job.smoke else stage.calibrate(scorer):
         processes.once(lambda: add_metadata(paths.model, calibration=calibration))
     after = stage.score(scorer, before)
     report = trained["report"] | ({"calibration": calibration} if calibration else {}) | before_and_after(before, after)

@@ -13,6 +13,7 @@ from tuneline.errors import UserError
 
 # With a leading zero it is a code, and no number: `01` stays apart from `1`.
 _NUMBER = re.compile(r"[-+−]?((0|[1-9][0-9]{0,20})(\.[0-9]{0,20}|,[0-9]{1,2})?|\.[0-9]{1,20})([eE][-+]?[0-9]{1,2})?")
+_GROUPED = re.compile(r"[-+−]?[1-9]\d{0,2}(?P<mark>[,.\s])\d{3}((?P=mark)\d{3})*(?P<decimals>(?!(?P=mark))[.,]\d+)?")
 _FULL_WIDTH = str.maketrans("０１２３４５６７８９．－", "0123456789.-")
 _BLANKS: tuple[Any, ...] = ("", [], {}, "[]", "{}")
 _VERDICTS = {
@@ -86,6 +87,11 @@ def weight(value: Any) -> float:
 
 
 def number(value: Any, what: str) -> float:
+    """Thousands may be grouped, where that cannot be taken for a decimal mark: `1,200.5` but not `1,200`."""
+    if isinstance(value, str) and (grouped := _GROUPED.fullmatch(value.strip())):
+        mark = grouped["mark"]
+        if mark.isspace() or grouped["decimals"] or value.count(mark) > 1:
+            value = value.replace(mark, "").replace(",", ".")
     with suppress(ValueError):
         if math.isfinite(found := float(spelling(value))):
             return found

@@ -14,6 +14,7 @@ ANY_TEXT           {text}
 The first four may also have tools, chat_template_kwargs, weight, and beside a string prompt, system.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -27,6 +28,8 @@ from tuneline.data.formats.messages import texts_of
 from tuneline.errors import UserError
 
 Row = dict[str, Any]
+_NO_SCORE = ("", "nan", "na", "n/a", "#n/a", "null", "none", "-")
+_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?", re.IGNORECASE)
 _NOT_TEXTS: tuple[str, ...] = (
     "label",
     "tags",
@@ -75,8 +78,10 @@ def labelled_texts(separator: str | None = "") -> tuple[RowFormat]:
 
 
 def _scored(role: str, row: Row) -> Row:
-    if cells.is_blank(row[role]):
+    if cells.is_blank(row[role]) or str(row[role]).strip().lower() in _NO_SCORE:
         raise Dropped("empty label")
+    if _TOTAL.fullmatch(text(row["text"]).strip()):  # its score would outweigh all the others
+        raise Dropped("a sheet's total")
     try:
         return _texts(row) | {"score": cells.number(row[role], "score")}
     except UserError as error:

@@ -1,5 +1,6 @@
 """What each form of reward gives, and what happens when one goes wrong."""
 
+import asyncio
 import json
 from functools import partial
 
@@ -16,6 +17,7 @@ from templates import ORIGINALS, WEATHER, assistant, call, tokenizer_with, user
 from tuneline import UserError
 from tuneline.data.encoding.chat import ChatFormat
 from tuneline.data.encoding.replies import encode_replies
+from tuneline.engine.generation.sampling import Completion
 from tuneline.evaluation.ranking import ranking_accuracy
 from tuneline.objectives.grpo import advantages
 from tuneline.objectives.rewards import REWARDS, tool_call
@@ -36,6 +38,8 @@ ROWS = [{"prompt": f"What is {n} and {n}?", "answer": str(2 * n), "Level": n} fo
         ("final_number", "3 boxes of 400 make $1,200.00.", "3 * 400 = 1200\n#### 1200", 1),
         ("final_number", "18, I mean 19", 18, 0),
         ("final_number", "So \\boxed{-7}, in 2 steps", "-7", 1),
+        ("final_number", "#### Step 2: conclude\nThe answer is 42.", 42, 1),
+        ("final_number", "\\boxed{70{,}000}", 70000, 1),
         ("final_number", "10-7", 7, 1),
         ("final_number", "It is .5", 0.5, 1),
         ("final_number", "<think>perhaps 5", 5, 0),
@@ -89,6 +93,29 @@ def grpo(tmp_path, tiny, rewards, rows=ROWS, **settings):
     return quick("grpo", tiny("gpt2"), both_sides(tmp_path, rows), 4, rewards=rewards, **settings)
 
 
+@pytest.mark.parametrize("special", [False, True])
+@pytest.mark.parametrize(
+    ("written", "reward"), [("Perhaps 42", 0), ("Perhaps 42</think>It is 41", 0), ("41?</think>42", 1)]
+)
+def test_a_thought_that_the_prompt_opened_is_no_answer(tmp_path, tiny, special, written, reward):
+    stage = make_stage(tmp_path, grpo(tmp_path, tiny, ["final_number"]))
+    stage.tokenizer.add_tokens(["<think>", "</think>"] * special, special_tokens=True)
+    prompt, ids = stage.tokenizer.encode("Well? <think>\n"), stage.tokenizer.encode(written)
+    sample = stage.as_sample({"prompt": "Well?", "columns": {"answer": 42}}, prompt, Completion(ids))
+    assert stage.rewarder([sample]).item() == reward
+
+
+def test_a_metric_that_fails_after_training_costs_only_itself(tmp_path, tiny, capsys):
+    results = iter([[0.5] * 8])
+    stage = quick("sft", tiny("gpt2"), both_sides(tmp_path, [row | {"completion": " Yes."} for row in ROWS]))
+    run = tuneline.run({"stages": {"sft": stage | {"metrics": [lambda **_: next(results)]}}}, tmp_path / "run")
+    assert run.metrics["sft"]["after"].keys() == {"loss", "perplexity", "stop_rate"}
+    assert "`metrics` are left out" in capsys.readouterr().err
+    assert "tool_call" not in tuneline.evaluate(
+        run.model("sft"), "sft", "sample:instructions", ["data.eval_limit=2"], metrics=["tool_call"]
+    )
+
+
 def test_a_models_reward_is_what_stock_transformers_gives(tmp_path, tiny):
     template = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>\n{% endfor %}"
     judge = tiny("bert", "sequence", id2label={0: "NEGATIVE", 1: "POSITIVE"})
@@ -111,10 +138,11 @@ def test_a_models_reward_is_what_stock_transformers_gives(tmp_path, tiny):
 
 
 def test_functions_get_what_trl_gives_them(tmp_path, tiny):
-    calls = []
+    calls, loops = [], set()
 
     async def spy(prompts, completions, completion_ids, answer, Level, trainer_state, log_metric, log_extra):
         calls.append((prompts, completions, completion_ids, answer, Level, trainer_state.global_step))
+        loops.add(asyncio.get_running_loop())
         log_metric("level", Level[0])
         prompts[0][0]["content"] = "changed"
         return torch.tensor(list(map(len, completion_ids)))
@@ -127,7 +155,7 @@ def test_functions_get_what_trl_gives_them(tmp_path, tiny):
     assert (
         answers == [str(2 * level) for level in levels] and completions[0][0]["role"] == "assistant" and len(ids) == 4
     )
-    assert calls[-1][0][1] == rows[1]["prompt"]
+    assert calls[-1][0][1] == rows[1]["prompt"] and len(loops) == 1
     assert run.metrics["rl"]["history"][2]["rewards/level"] == levels[0]
     assert run.metrics["rl"]["after"].keys() == {"reward", "rewards/spy", "rewards/think_format_reward", "stop_rate"}
 
@@ -251,3 +279,5 @@ def test_sft_and_evaluate_report_rewards_as_metrics(tmp_path, tiny):
     assert scores["ids"] == 1.5 and scores.rows["ids"] == 4
     with pytest.raises(UserError, match="4 trained on"):
         tuneline.evaluate(run.model("sft"), "sft", write_rows(tmp_path / "again.jsonl", rows), metrics=[ids])
+    with pytest.raises(UserError, match="4 trained on"):
+        tuneline.evaluate(run.model("sft"), "grpo", rows, ["rewards=exact_match"])

@@ -74,6 +74,7 @@ def test_grpo_after_an_adapter_is_held_to_that_adapter_and_merges(tmp_path, tiny
     [
         ({"prompt": "One two  three four", "answer": 5}, {"max_prompt_words": 3}, "One two three", 5),
         ({"messages": [user("Hi"), assistant("Yes")]}, {}, "\n\nHuman: Hi\n\nAssistant:", "Yes"),
+        ({"prompt": "2+2?", "completion": "5", "label": False}, {}, "2+2?", None),
         ({"messages": [user("Hi")]}, {}, "\n\nHuman: Hi\n\nAssistant:", None),
         ({"prompt": "Hi", "system": "Be kind."}, {}, "Be kind.\n\nHuman: Hi\n\nAssistant:", None),
         ({"instruction": "Add", "input": "1 2", "output": "3"}, {}, "\n\nHuman: Add\n\n1 2\n\nAssistant:", "3"),
@@ -124,6 +125,10 @@ def test_a_reward_model_computes_its_prompt_once_and_loads_in_transformers(tmp_p
     ]
     chosen, rejected = (model(**inputs).logits.item() for inputs in texts)
     assert metrics["details"]["after"]["margins"][0] == pytest.approx(chosen - rejected, abs=1e-4)
+    (answer,) = tuneline.predict(run.model("reward"), [("Question 0", "Yes.")], precision="fp32")
+    assert answer["prediction"] == pytest.approx(chosen, abs=1e-4)
+    with pytest.raises(UserError, match="merged already"):
+        tuneline.plan({"stages": {"reward": stage, "merge": {"kind": "merge", "model": "stage:reward"}}})
 
 
 def test_distills_loss_is_the_kl_from_the_teacher(tmp_path, tiny):

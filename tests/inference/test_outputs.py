@@ -106,3 +106,8 @@ def test_a_tagger_gives_entities(tour):
     assert len(spans) > 4 and all(
         text[each["start"] : each["end"]] == each["text"] == each["text"].strip() for text, each in spans
     )
+
+
+def test_filled_masks_go_into_parquet(tmp_path, tiny):
+    (row,) = pd.read_parquet(tuneline.predict(tiny("bert"), "A [MASK].", output=tmp_path / "out.parquet")).itertuples()
+    assert json.loads(row.candidates)[0][0] == row.prediction

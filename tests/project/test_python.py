@@ -40,6 +40,9 @@ def test_a_table_counts_by_its_contents(tmp_path, tiny):
     metrics = tuneline.run(recipe(tiny, splits), tmp_path).metrics["only"]
     assert metrics["data"]["eval"]["kept"] == 4 and metrics["details"]["after"]["labels"] == ["negative", "positive"]
     assert action({name: split.flatten_indices() for name, split in splits.items()}) == "reuse"
+    assert action({"train": splits["train"], "eval": splits["test"]}) == "reuse"
+    with pytest.raises(UserError, match="the splits are train, held_out"):
+        action({"train": ROWS, "held_out": ROWS})
 
 
 def test_texts_come_from_any_table_and_keep_its_columns(tour):

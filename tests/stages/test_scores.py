@@ -166,6 +166,7 @@ def test_a_column_for_each_label(tmp_path, tiny):
         ("classification", [1, 1.5, 2.25, 4.5], "use `kind: regression`"),
         ("classification", list(range(100, 130)), "use `kind: regression`"),
         ("classification", [[0, 1, 1], [1, 0, 0]], "a list of 0s and 1s"),
+        ("classification", [[0, 1], [1, 0]], "a list of 0s and 1s"),
         ("regression", [1, "good"], r"line 2: a score must be a number, not 'good'.*`kind: classification`"),
         ("regression", [1, "1,200"], "not '1,200'"),
         ("regression", [0, 1, 1], "use `kind: classification`"),

@@ -14,8 +14,8 @@ _SENTENCE_END = re.compile(r"(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b[a-z]\.[a-z]\.)(?<!\b
 def rouge(summaries: Sequence[str], references: Sequence[str]) -> Scores:
     pairs = [[_WORD.findall(text.lower()) for text in pair] for pair in zip(summaries, references, strict=True)]
     return means(
-        rouge_1=[_ngram_f1(*pair, n=1) for pair in pairs],
-        rouge_2=[_ngram_f1(*pair, n=2) for pair in pairs],
+        rouge_1=[_ngram_f1(ours, theirs, 1) for ours, theirs in pairs],
+        rouge_2=[_ngram_f1(ours, theirs, 2) for ours, theirs in pairs],
         rouge_l=[2 * _longest_common(ours, theirs) / max(1, len(ours) + len(theirs)) for ours, theirs in pairs],
     )
 

@@ -65,7 +65,7 @@ def _parquet(rows: Iterable[Row], path: Path) -> None:
     columns = {}
     for at, name in enumerate(header):
         with blame(f"the column {name} has values of several types; write .jsonl", pa.ArrowException, OverflowError):
-            columns[name] = pa.array([line[at] for line in lines])
+            columns[name] = pa.array([_cell(line[at]) if name == "candidates" else line[at] for line in lines])
     parquet.write_table(pa.table(columns), path)
 
 
@@ -109,18 +109,20 @@ def _fitting_excel(rows: Iterable[Row]) -> Iterator[Row]:
         yield row
 
 
+def _cell(value: Any) -> Any:
+    return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict) else value
+
+
 def _flat(row: Row) -> Row:
     """A cell for each label's probability. Labels are joined as `classification` reads them; other lists are JSON."""
-    cells = {}
+    cells: Row = {}
     for name, value in row.items():
         if name == "probabilities" and isinstance(value, dict):
             cells |= {f"probability_{label}": probability for label, probability in value.items()}
         elif name == "prediction" and isinstance(value, list):
             cells[name] = (" " if "tokens" in row else "; ").join(map(str, value))
         else:
-            cells[name] = (
-                json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict) else value
-            )
+            cells[name] = _cell(value)
     return cells
 
 

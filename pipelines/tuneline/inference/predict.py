@@ -1,7 +1,8 @@
 """`predict`: an answer for each text, in their order, beside the other columns of their table."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from tuneline.inference.inputs import Input, Texts, read_inputs
 from tuneline.inference.loaded import kept
 from tuneline.inference.outputs import output_path, write_rows
 from tuneline.inference.predictor import TASKS, Predictor, problem_type
+from tuneline.inference.reward_models import RewardModel
 from tuneline.inference.scorers import Scorers
 from tuneline.models.describe import Head, head_of, load_config, load_tokenizer, trained_max_length
 from tuneline.models.load import load_for_inference
@@ -52,13 +54,17 @@ def predict(
         raise UserError("--probabilities is for classifiers of texts")
     roles, answer = TASKS[head]
     inputs = read_inputs(texts, input, column, roles, model_ref.metadata.get("columns"))
-    loaded = kept(model_ref, ("predict", precision), lambda: _load(model_ref, head, precision))
-    predictor = replace(loaded, beams=beams, probabilities=probabilities)
+    answers_to: Callable[[list[Row]], list[Row]]
+    if "reward" in model_ref.metadata.get("scoring", ()):
+        answers_to = kept(model_ref, ("predict", precision), lambda: _load_reward_model(model_ref, precision))
+    else:
+        loaded = kept(model_ref, ("predict", precision), lambda: _load(model_ref, head, precision))
+        answers_to = partial(answer, replace(loaded, beams=beams, probabilities=probabilities))
 
     def stream() -> Iterator[Row]:
         for chunk in chunks(inputs, lambda each: sum(map(len, texts_in(each.row)))):
             filled = [any(map(str.strip, texts_in(each.row))) for each in chunk]
-            answers = iter(answer(predictor, [each.row for each in compress(chunk, filled)]) if any(filled) else ())
+            answers = iter(answers_to([each.row for each in compress(chunk, filled)]) if any(filled) else ())
             for each, has_text in zip(chunk, filled, strict=True):
                 yield _beside(each, next(answers) if has_text else {"prediction": None}, as_table=path is not None)
 
@@ -82,6 +88,21 @@ def _load(model_ref: ModelRef, head: Head, precision: str) -> tuple[Predictor, A
     return Predictor(
         Scorers(model, head, precision), tokenizer, max_length, model_ref.metadata.get("calibration", {})
     ), model
+
+
+def _load_reward_model(model_ref: ModelRef, precision: str) -> tuple[Callable[[list[Row]], list[Row]], Any]:
+    """It reads a prompt and a reply in its chat template, as it did in training."""
+    model = RewardModel(model_ref, None, precision)
+
+    def rewards(rows: list[Row]) -> list[Row]:
+        if not all("text_pair" in row for row in rows):
+            raise UserError("a reward model needs a prompt and a reply: give pairs, or the columns text and text_pair")
+        exchanges = [
+            {"prompt": row["text"], "completion": row["text_pair"], "origin": repr(row["text"][:60])} for row in rows
+        ]
+        return [{"prediction": float(f"{reward:.7g}")} for reward in model(exchanges)]
+
+    return rewards, model.scorer.model
 
 
 def _beside(given: Input, answer: Row, as_table: bool) -> Row:

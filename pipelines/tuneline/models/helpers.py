@@ -66,6 +66,8 @@ def without_local_helpers(settings: dict[str, Any]) -> dict[str, Any]:
 
     def is_local(key: str) -> bool:
         names = [*places_in({key: settings[key]}), *map(str, as_list(settings[key]))]
+        if key == "metrics" and any(name.startswith(STAGE_PREFIX) for name in names):  # it can do without those
+            return True
         return any(Path(name).is_absolute() or FROM_PYTHON.fullmatch(name) for name in names)
 
     local = {key for key in _KEYS if key in settings and is_local(key)}

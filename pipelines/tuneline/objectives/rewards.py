@@ -12,7 +12,7 @@ from tuneline.recipe.sections import as_list
 
 Call = tuple[str, Any]  # a tool's name and its arguments
 _NUMBER = re.compile(r"(?:(?<![\w)])[-−]\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?")
-_FINAL = re.compile(r"####|\\boxed\{|<answer>")
+_FINAL = re.compile(r"####(?=\s*[-−$]*\d[\d,.]*\s*$)|\\boxed\{|<answer>", re.MULTILINE)  # and no heading
 _FENCED = re.compile(r"```(?:json)?\s*(.*?)\s*```", re.DOTALL)
 _TAGGED_CALL = re.compile(r"<function=([^>]+)>(.*?)</function>", re.DOTALL)
 _TAGGED_ARGUMENT = re.compile(r"<parameter=([^>]+)>\s*(.*?)\s*</parameter>", re.DOTALL)
@@ -46,7 +46,7 @@ def final_number(completion: str, answer: Any) -> float | None:
 
 def _final_number(text: str) -> Decimal | None:
     """The first number after the last mark of a final answer; without such a mark, the last number."""
-    *earlier, last = _FINAL.split(after_thought(text))
+    *earlier, last = _FINAL.split(re.sub(r"\{,\}|,\\!", ",", after_thought(text)))  # as LaTeX groups thousands
     if not (numbers := _NUMBER.findall(last)):
         return None
     return Decimal(re.sub(r"[,$]", "", numbers[0 if earlier else -1]).replace("−", "-"))

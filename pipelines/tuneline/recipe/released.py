@@ -60,7 +60,7 @@ _TRAINED: dict[str, Any] = {
     "engine": "auto",
 }
 _SUPERVISED = _TRAINED | {"segment_words": None, "unify_tone_marks": False}
-_PREDICTING = _SUPERVISED | {"metrics": []}
+_PREDICTING: dict[str, Any] = _SUPERVISED | {"metrics": []}
 _TEMPLATED = _TRAINED | {"chat_template": "none", "chat_template_kwargs": {}, "learn_template_tokens": False}
 _TEMPLATED |= {"chat_template_date": None}
 _CHAT = _TEMPLATED | {"metrics": []}

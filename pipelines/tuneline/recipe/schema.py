@@ -223,4 +223,6 @@ def _mismatch(stage: Stage, source: Stage, is_start: bool) -> str | None:
         return "has no weights; write `model: {type: ..., tokenizer: stage:NAME}`"
     if isinstance(stage, Merge) and not getattr(source, "lora", None):
         return "has no `lora`, so there is nothing to merge"
+    if isinstance(stage, Merge) and isinstance(source, Classification | Regression | Tagging | Reward):
+        return "saves its adapter merged already"
     return None

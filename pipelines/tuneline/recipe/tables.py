@@ -14,7 +14,9 @@ from tuneline import storage
 from tuneline.errors import UserError
 from tuneline.recipe.sections import Data
 
-_SPLITS = {"train", "validation", "test"}
+_SPLITS = {"train": "train", "test": "test", "eval": "test"} | dict.fromkeys(
+    ("validation", "valid", "val", "dev"), "validation"
+)
 _SOURCES = ("source", "eval_source", "validation_source")
 
 
@@ -71,9 +73,9 @@ def _stored(source: Any) -> Any:
     if not has_splits and not is_table(source):
         return list(map(_stored, source)) if isinstance(source, list) else source
     with tempfile.TemporaryDirectory(dir=storage.cache_folder()) as scratch:
-        tables = {name: table for name, table in source.items() if name in _SPLITS} if has_splits else {"rows": source}
-        if has_splits and "train" not in tables and "test" not in tables:
-            raise UserError(f"the splits are {', '.join(source)}; name them train, validation and test")
+        tables = {_SPLITS.get(name, name): table for name, table in source.items()} if has_splits else {"rows": source}
+        if has_splits and (len(tables) < len(source) or source.keys() - _SPLITS.keys()):
+            raise UserError(f"the splits are {', '.join(source)}; give only train, validation and test, once each")
         files = [_write(table, Path(scratch), name) for name, table in tables.items()]
         folder = storage.cached("tables", storage.digest_files(files, Path(scratch)), lambda into: _move(files, into))
     return str(folder / "data" if has_splits else folder / "data" / files[0].name)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tuneline import stages
+from tuneline.console import warn
 from tuneline.data.sources.refs import DataRefs
 from tuneline.data.sources.splits import TRAINED_ROWS
 from tuneline.errors import UserError
@@ -27,6 +28,9 @@ class Evaluation(dict[str, float]):
     """Metric: value. Each has its 95% `intervals` and its number of `rows`; `data` says what became of the rows."""
 
     def __init__(self, scores: Scores, data: dict[str, Any]) -> None:
+        for name in [name for name, rows in scores.rows.items() if not rows]:
+            warn(f"{name} is left out, as it applies to none of these rows")
+            scores = scores.without(name)
         super().__init__(scores.values)
         self.intervals, self.rows, self.data = scores.intervals(), scores.rows, data
 

@@ -30,7 +30,8 @@ from tuneline.stages.templated import TemplatedStage
 from tuneline.stages.user_functions import Sample
 
 _PROMPTS, _REPLY_TOKENS, SMOKE_TOKENS = 32, 128, 8
-_OWN_METRICS = {"loss", "perplexity", "reward", "stop_rate", "preference_accuracy", "likelihood_accuracy"}
+_TAG_TOKENS = 10  # that `<think>` and a line break take at most
+_OWN_METRICS = {"loss", "perplexity", "stop_rate", "preference_accuracy", "likelihood_accuracy"}
 
 
 class ChatStage(TemplatedStage):
@@ -80,7 +81,7 @@ class ChatStage(TemplatedStage):
     @cached_property
     def metrics(self) -> Rewarder:
         rewarder = Rewarder(self.spec.metrics, self)
-        for name in rewarder.rewards.keys() & _OWN_METRICS:
+        for name in rewarder.rewards.keys() & {*_OWN_METRICS, *self.validation_metrics}:
             raise UserError(f"metrics: the stage reports a `{name}` of its own; give yours another name")
         return rewarder
 
@@ -125,7 +126,17 @@ class ChatStage(TemplatedStage):
         message = None if isinstance(question["prompt"], str) else {"role": "assistant", "content": text}
         if message and getattr(self.tokenizer, "response_template", None):
             message = parse_response(self.tokenizer, ids, prompt_ids)
-        return Sample(question, text, ids, message)
+        return Sample(question, text, ids, message, self._after_thought(prompt_ids, ids, text))
+
+    def _after_thought(self, prompt_ids: list[int], ids: list[int], text: str) -> str:
+        """A template may open the thought in the prompt, and its tags may be special tokens, which `text` lacks."""
+        opening, written = self.tokenizer.decode(prompt_ids[-_TAG_TOKENS:]), self.tokenizer.decode(ids)
+        if "</think>" not in written:
+            return "" if opening.rstrip().endswith("<think>") or "<think>" in written else text
+        if "</think>" in text:
+            return text
+        end = len(ids) - ids[::-1].index(self.tokenizer.convert_tokens_to_ids("</think>"))
+        return self.tokenizer.decode(ids[end:], skip_special_tokens=True)
 
     def answer_prompts(self, model_folder: Path) -> dict[str, list[dict[str, Any]]]:
         if not (prompts := self.own_prompts()):

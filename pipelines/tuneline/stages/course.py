@@ -1,5 +1,6 @@
 """The course of every stage that trains: score, train, save, reload, check, score again."""
 
+from copy import copy
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -15,7 +16,7 @@ from tuneline.engine.reload_check import fingerprint_logits, probe_example, requ
 from tuneline.engine.scorer import Scorer
 from tuneline.engine.training.checkpoints import Checkpoints
 from tuneline.engine.training.validation import Point, Validation
-from tuneline.errors import first_line
+from tuneline.errors import UserError, first_line
 from tuneline.evaluation.findings import findings
 from tuneline.evaluation.intervals import Scores, before_and_after
 from tuneline.models.locate import add_metadata, find_damage
@@ -44,7 +45,7 @@ def run_course(stage: TrainedStage, paths: Paths) -> dict[str, Any]:
     scorer, before = Scorer.checked(model, stage.head, stage.precision, engine), Scores(**trained["before"])
     if calibration := {} if stage.job.smoke else stage.calibrate(scorer):
         processes.once(lambda: add_metadata(paths.model, calibration=calibration))
-    after = stage.score(scorer, before)
+    after = _score_trained(stage, scorer, before)
     report = trained["report"] | ({"calibration": calibration} if calibration else {}) | before_and_after(before, after)
     report |= {
         "data": counts,
@@ -58,6 +59,19 @@ def run_course(stage: TrainedStage, paths: Paths) -> dict[str, Any]:
         report["earlier"] = {name: before_and_after(Scores(**then), now[name]) for name, then in earlier.items()}
     report |= processes.once(partial(_baselines, stage, after))
     return report | {"findings": findings(report, stage.spec)}
+
+
+def _score_trained(stage: TrainedStage, scorer: Scorer, before: Scores) -> Scores:
+    """Mending one of the user's `metrics` would change the fingerprint, so its failure would cost the training."""
+    try:
+        return stage.score(scorer, before)
+    except UserError as error:
+        if not getattr(stage.spec, "metrics", None):
+            raise
+        warn(f"`metrics` are left out, and `evaluate` can give them later: {error}")
+    without = copy(stage)
+    without.spec = stage.spec.model_copy(update={"metrics": []})
+    return without.score(scorer, before)
 
 
 def _baselines(stage: TrainedStage, after: Scores) -> dict[str, Any]:

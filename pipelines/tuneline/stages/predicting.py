@@ -23,7 +23,7 @@ class PredictingStage(TrainedStage):
 
     def with_own_metrics(self, scores: Scores, true: Sequence[Any], predicted: Sequence[Any]) -> Scores:
         """The answers are as `predict` gives them."""
-        for name, function in self.metric_functions.items():
+        for name, function in self.metric_functions.items() if self.spec.metrics else ():
             if name in scores.values:
                 raise UserError(f"metrics: the stage reports a `{name}` of its own; give yours another name")
             scores |= metric_scores(name, function, true, predicted)

@@ -84,6 +84,6 @@ class Rewarder:
             return float(bool(re.search(reward.regex, sample.text)))
         if reward == "tool_call":
             return tool_call(
-                sample.text, answer, partial(self.stage.chat.written_calls, tools=sample.question.get("tools"))
+                sample.answer, answer, partial(self.stage.chat.written_calls, tools=sample.question.get("tools"))
             )
-        return REWARDS[str(reward)](sample.text, answer)
+        return REWARDS[str(reward)](sample.answer, answer)

@@ -7,12 +7,12 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from copy import deepcopy
 from functools import cache
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
+from threading import Thread
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,6 +36,7 @@ class Sample(NamedTuple):
     text: str
     token_ids: list[int]
     message: dict[str, Any] | None = None  # where the prompt is a conversation
+    answer: str = ""  # the text after its thought; nothing, if it was cut off while thinking
 
     @property
     def place(self) -> str:
@@ -126,8 +127,15 @@ def _call(function: Callable[..., Any], samples: Sequence[Sample], extras: dict[
     result = function(**deepcopy(arguments) | extras)
     if not inspect.iscoroutine(result):
         return result
-    with ThreadPoolExecutor(1) as thread:  # a notebook's own thread already runs an event loop
-        return thread.submit(asyncio.run, result).result()
+    return asyncio.run_coroutine_threadsafe(result, _event_loop()).result()
+
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for all calls, since a client or a semaphore is bound to the first. A notebook's own thread has its own."""
+    loop = asyncio.new_event_loop()
+    Thread(target=loop.run_forever, daemon=True).start()
+    return loop
 
 
 def _fails(function: Callable[..., Any], sample: Sample, extras: dict[str, Any]) -> bool:

@@ -76,7 +76,8 @@ def _split_last_reply(row: Row) -> Row:
 
 def prompt(row: Row) -> Row:
     """What the model is to answer. The reply that the row has, if any, is kept as the expected one."""
-    row = {role: value for role, value in row.items() if role != "label"}  # a bad reply's prompt is a good prompt
+    is_bad = "label" in row and cells.verdict(row["label"]) is False  # the reply, and not its prompt
+    row = {role: value for role, value in row.items() if role != "label"}
     asked: Any
     if "instruction" in row:
         asked = _turns(_instruction(row), "user")
@@ -100,7 +101,7 @@ def prompt(row: Row) -> Row:
         result = _split_last_reply(_conversation(row, [*turns, turn("assistant", ".")]))
     if "weight" in result:
         raise Dropped("a prompt cannot have a weight")
-    return result | {"completion": reply or ""}
+    return result | {"completion": reply if reply and not is_bad else ""}
 
 
 def _bare(reply: Message) -> str | Message:

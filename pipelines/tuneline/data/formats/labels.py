@@ -28,9 +28,15 @@ def labels_in(value: Any, class_names: Sequence[str] | None, separator: str | No
     if not isinstance(value, list):
         parts = value.split(separator) if separator and isinstance(value, str) else [value]
         value = [part for part in parts if cells.text(part).strip()] or parts[:1]
-    elif len(value) > 2 and {spelling(part) for part in value if not isinstance(part, list)} <= {"0", "1"}:
+    elif _is_multi_hot([spelling(part) for part in value], bool(class_names)):
         raise UserError("the label is a list of 0s and 1s; list the labels that apply, or give each its own column")
     return sorted({cells.label(part, class_names) for part in value})
+
+
+def _is_multi_hot(values: list[str], are_named: bool) -> bool:
+    """[0, 1] can be two labels, but beside it such data has [1, 0]."""
+    can_be_labels = len(values) < 2 or values == ["0", "1"] or (are_named and values == ["1", "0"])
+    return set(values) <= {"0", "1"} and not can_be_labels
 
 
 def labels_across(columns: Mapping[str, Any]) -> list[str]:

@@ -13,7 +13,7 @@ import numpy as np
 from tuneline import storage
 from tuneline.data.formats.cells import Dropped, spelling
 from tuneline.data.formats.labels import ordered_labels
-from tuneline.data.formats.rows import Row, RowFormat
+from tuneline.data.formats.rows import Row, RowFormat, texts_in
 from tuneline.data.sources.folders import files_by_split, visible_files
 from tuneline.data.sources.refs import DataRefs
 from tuneline.data.sources.selection import HELD_OUT_SHARE, Sample, choose, labels_of, prompt_hash, text_hash
@@ -107,6 +107,13 @@ def _line(row: Row) -> str:
     return _ENCODER.encode({role: row[role] for role in row if role != "columns"} if "columns" in row else row)
 
 
+def _exchange_hashes(row: Row) -> list[int]:
+    """One for each reply of a chat row with all before it. They are the same whichever kind of stage has read it."""
+    replies = [role for role in ("completion", "chosen", "rejected") if role in row]
+    parts = [{"prompt": row["prompt"], "reply": row[role]} for role in replies] or [row] * ("messages" in row)
+    return [text_hash("\0".join(texts_in(part))) for part in parts]
+
+
 @dataclass
 class _Writer:
     file: IO[str]
@@ -127,12 +134,15 @@ class _Writer:
             self.dropped[str(row)] += 1
         elif self.learnable is not None and not all(label in self.learnable for label in labels_of(row)):
             self.dropped["no training row has its label"] += 1
-        elif (digest := text_hash(line := _line(row))) in self.trained:
+        elif self._was_trained_on(digest := text_hash(line := _line(row)), exchanges := _exchange_hashes(row)):
             self.dropped[TRAINED_ON] += 1
         else:
             self.file.write((_ENCODER.encode(row | {"origin": where}) if "columns" in row else line) + "\n")
-            self.hashes.append(digest)
+            self.hashes += [digest, *exchanges]
             self._count(where, row)
+
+    def _was_trained_on(self, digest: int, exchanges: list[int]) -> bool:
+        return digest in self.trained or (bool(exchanges) and all(each in self.trained for each in exchanges))
 
     def _count(self, where: str, row: Row) -> None:
         for label in labels_of(row):

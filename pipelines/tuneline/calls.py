@@ -37,6 +37,7 @@ def public(function: Callable[..., Any], trains: bool) -> Callable[..., Any]:
             result = function(*bound.args, **bound.kwargs)
         return _in_turns(result) if isinstance(result, Iterator) else result
 
+    call.__module__ = "tuneline"  # where pickle must look for it
     return call
 
 

@@ -90,9 +90,12 @@ def test_the_report_in_a_browser(tour, marked_up, width, scheme):
             page.goto((run.folder / "report.html").as_uri())
             text = page.inner_text("body")
             assert all(number(value) in text for metrics in run.metrics.values() for value in metrics["after"].values())
-            assert page.locator("svg polyline.line").count() == sum(
-                bool(metrics["history"]) for metrics in run.metrics.values()
-            )
+            curves = [
+                {"grpo": 4}.get(each["kind"], 1) + (each["kind"] == "kto")
+                for each in run.metrics.values()
+                if each["history"]
+            ]
+            assert page.locator("svg polyline.line").count() == sum(curves)
             assert page.evaluate("document.documentElement.scrollWidth") <= width and page.locator("img").count() == 0
         assert page.locator("svg rect").count() and page.locator("table.confusion").count() and "within noise" in text
         assert (page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(255, 255, 255)") == (

@@ -23,7 +23,8 @@ class PackedDecoder:
         self.packed, self.device = packed, current_device()
         self.output_layer: Callable[[Tensor], Tensor] | None = None
         if head := packed.fused_head:  # rounded once, and not for every token
-            self.output_layer = frozen_linear(*head.for_product(product_dtype(head.layer.weight)))
+            product, vocab = frozen_linear(*head.for_product(product_dtype(head.layer.weight))), head.layer.out_features
+            self.output_layer = lambda hidden: product(hidden)[..., :vocab]  # spare outputs would draw random numbers
 
     def decode(self, sampler: Sampler) -> None:
         sequences, n = sampler.sequences, sampler.params.n

@@ -12,7 +12,7 @@ from transformers.integrations.deepspeed import deepspeed_init, deepspeed_load_c
 
 from tuneline.devices import launch, processes
 from tuneline.devices.cpu_clipping import clip_in_next_step, clips_while_stepping
-from tuneline.devices.sharding import local_shard
+from tuneline.devices.sharding import is_sharded, local_shard
 from tuneline.engine.training.averaging import average_gradients, broadcast_weights
 
 _WEIGHTS, _OPTIMIZER, _SCHEDULER, _SCALER = "trained.safetensors", "optimizer.pt", "scheduler.pt", "scaler.pt"
@@ -35,7 +35,11 @@ class Optimization:
             self.optimizer = self.accelerator.prepare(optimizer)
             broadcast_weights(list(self._trained().values()))
         else:
+            sharded = [list(group["params"]) for group in optimizer.param_groups] if is_sharded(self.model) else []
             self.wrapped, self.optimizer = self.accelerator.prepare(self.model, optimizer)
+            # Accelerate finds them again by their addresses, and mixes up those of which this process has no rows.
+            for at, weights in enumerate(sharded):
+                optimizer.param_groups[at]["params"] = weights
         self.scheduler = trainer.create_scheduler(total_steps, self.optimizer)
         self.weights = list(self.model.parameters())  # finding them takes as long as a small model's step on a GPU
 

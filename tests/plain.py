@@ -86,7 +86,9 @@ def check_each_training(patch):
         first, (plain, losses) = trained_weights(training.scorer.model), train_plainly(training)
         result = run(training)
         assert [entry["loss"] for entry in result.report["history"]] == pytest.approx(losses, abs=1e-4)
-        assert_same_update(first, trained_weights(result.model), trained_weights(plain))
+        # Gemma 4 does not scale its attention scores, and its plain update in fp32 is itself 1.3e-4 from that in fp64.
+        tolerance = 4e-4 if plain.config.model_type.startswith("gemma4") else 1e-4
+        assert_same_update(first, trained_weights(result.model), trained_weights(plain), tolerance)
         scorers.append(training.scorer)
         return result
 

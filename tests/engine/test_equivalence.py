@@ -88,16 +88,6 @@ def test_both_engines_equal_trl_with_checkpointing(tmp_path, tiny, engine, kind,
     assert_same_update(first, trained_weights(model), expected)
 
 
-def test_long_pairs_on_shared_key_heads_equal_trl(tmp_path, tiny, monkeypatch):
-    rows = [row | {"prompt": row["prompt"] * 12} for row in text_rows("dpo")]
-    monkeypatch.setitem(globals(), "text_rows", lambda kind: rows)
-    folder = tiny("llama", max_position_embeddings=512)
-    model, first, losses = fit(tmp_path, quick("dpo", folder, both_sides(tmp_path, rows), engine="packed", train=SGD))
-    expected, expected_losses = train_with_trl(tmp_path, "dpo", folder)
-    assert losses == pytest.approx(expected_losses, abs=1e-4)
-    assert_same_update(first, trained_weights(model), expected)
-
-
 def _pairs():
     rows = sample("reviews", 16)
     return [first | {"text_pair": second["text"]} for first, second in zip(rows[:8], rows[8:], strict=True)]

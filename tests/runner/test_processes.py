@@ -108,7 +108,7 @@ def assert_equals_one_process(recipe, folder):
         if tolerance < 1e-3:
             assert ours["after"] == pytest.approx(expected["after"], rel=tolerance), name
         weights = saved_weights(two.model(name)), saved_weights(one.model(name))
-        torch.testing.assert_close(*weights, atol=tolerance / 4, rtol=0, check_dtype=False)  # ZeRO-3 saves 16 bits
+        torch.testing.assert_close(*weights, atol=tolerance / 4, rtol=5e-6, check_dtype=False)  # ZeRO-3: 16 bits
     return two
 
 

@@ -148,8 +148,7 @@ def _attend(block: Block, query: Tensor, key: Tensor, value: Tensor, options: Op
     groups, dtype, on_cpu = query.shape[1] // key.shape[1], value.dtype, block.device.is_cpu
     # With dropout on a CPU, SDPA would fall back to the formula too, always in fp32 and with slower random numbers.
     written_out = options.needs_formula or (bool(options.dropout) and on_cpu)
-    # A CPU's kernel needs no copy of a key head for each query head, which tells where the keys are many.
-    shared_heads = groups > 1 and on_cpu and not written_out and block.shape[2] > _SMALL
+    shared_heads = groups > 1 and on_cpu and not written_out  # whose kernel needs no copy of them for each query head
     if groups > 1 and not shared_heads:
         key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
     if on_cpu and dtype.itemsize < 4 and (not written_out or block.shape[2] <= _SMALL):

@@ -139,6 +139,7 @@ def timings(command: str, job: Job, new_folder: Callable[[], Path]) -> Iterator[
         stock_call,
     ):
         os.environ["TUNELINE_CACHE"] = str(new_folder())
+        tuneline.unload()  # the rival loads its model each time too
         started = time.perf_counter()
         with redirect_stdout(io.StringIO()):
             work()

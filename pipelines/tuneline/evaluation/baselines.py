@@ -44,7 +44,7 @@ def tfidf_logits(texts: Iterable[str], true: np.ndarray, scored: Iterable[str]) 
     def logits(has: np.ndarray) -> np.ndarray:
         if has.all() or not has.any():
             return np.full(tests.shape[0], 10.0 if has.all() else -10.0)
-        return LogisticRegression(alpha=0.1, solver="liblinear").fit(features, has).decision_function(tests)
+        return LogisticRegression(alpha=0.1, solver="newton-cg").fit(features, has).decision_function(tests)
 
     return np.column_stack(list(map(logits, true.T)))
 

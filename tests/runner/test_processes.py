@@ -102,7 +102,8 @@ def assert_equals_one_process(recipe, folder):
             histories = ([entry[key] for entry in each["history"]] for each in (ours, expected))
             assert next(histories) == pytest.approx(next(histories), rel=3 * tolerance, abs=1e-5), (name, key)
         for mine, theirs in zip(ours["validation"], expected["validation"], strict=True):
-            assert mine["loss"] == pytest.approx(theirs["loss"], rel=tolerance), name
+            key = "reward" if name == "grpo" else "loss"
+            assert mine[key] == pytest.approx(theirs[key], rel=tolerance), name
         for moment in ("before", "after"):
             assert ours[moment].get("loss", 0) == pytest.approx(expected[moment].get("loss", 0), rel=tolerance), name
         if tolerance < 1e-3:

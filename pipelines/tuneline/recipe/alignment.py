@@ -29,8 +29,9 @@ def _refuse_changed(stage: Trained, keys: list[str], reason: str) -> None:
             raise ValueError(f"`{key}` would be ignored: {reason}")
 
 
-def _refuse_stock_settings(stage: Trained) -> None:
+def _refuse_stock_settings(stage: Trained) -> Trained:
     _refuse_changed(stage, ["train.label_smoothing_factor", "train.neftune_noise_alpha"], f"{stage.kind} has none")
+    return stage
 
 
 class Dpo(Chat):
@@ -92,10 +93,7 @@ class Kto(Chat):
     undesirable_weight: Annotated[PositiveFloat | None, Affects.TRAINING] = None
     """Likewise for bad replies."""
 
-    @model_validator(mode="after")
-    def _nothing_ignored(self) -> Self:
-        _refuse_stock_settings(self)
-        return self
+    _nothing_ignored = model_validator(mode="after")(_refuse_stock_settings)
 
 
 class Reward(Templated):
@@ -106,10 +104,7 @@ class Reward(Templated):
     center_rewards_coefficient: Annotated[PositiveFloat | None, Affects.TRAINING] = None
     """The weight of a term that draws a pair's mean reward to 0."""
 
-    @model_validator(mode="after")
-    def _nothing_ignored(self) -> Self:
-        _refuse_stock_settings(self)
-        return self
+    _nothing_ignored = model_validator(mode="after")(_refuse_stock_settings)
 
 
 class Sampling(Chat):
@@ -123,10 +118,7 @@ class Sampling(Chat):
     max_prompt_words: PositiveInt | None = None
     """Use only the opening of each plain prompt, so that any text can serve as one."""
 
-    @model_validator(mode="after")
-    def _nothing_ignored(self) -> Self:
-        _refuse_stock_settings(self)
-        return self
+    _nothing_ignored = model_validator(mode="after")(_refuse_stock_settings)
 
 
 class Grpo(Sampling):
